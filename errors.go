@@ -1,0 +1,61 @@
+package etcdlock
+
+import (
+	"errors"
+	"fmt"
+	"time"
+)
+
+// Match these with [errors.Is]. The errors that calls return wrap them and add the lock's name and the cause.
+var (
+	// ErrHeld means that another acquisition has the lock. The error is a [*HeldError].
+	ErrHeld = errors.New("lock is held")
+	// ErrLost means that a grant is over, or can no longer be trusted: stop the work that it covered.
+	ErrLost = errors.New("lock was lost")
+	// ErrNotHeld is what [Client.Inspect] says of a free lock.
+	ErrNotHeld = errors.New("lock is not held")
+	// ErrStale means that a resource has seen a later grant, and refused this one. See [StaleError].
+	ErrStale = errors.New("stale fencing token")
+	// ErrUnavailable means that etcd gave no answer. It says nothing about who holds the lock.
+	ErrUnavailable = errors.New("etcd is unavailable")
+	// ErrInvalid means that an argument or a [Config] broke a limit. Nothing was sent.
+	ErrInvalid = errors.New("invalid argument")
+	// ErrRewound means that etcd is issuing tokens that it has issued before.
+	ErrRewound = errors.New("etcd's revision went backwards")
+	// ErrReleased is the cause of a lock's context after [Lock.Release].
+	ErrReleased = errors.New("lock was released")
+	// ErrDetached is the cause of a lock's context after [Lock.Detach].
+	ErrDetached = errors.New("lock was detached")
+	// ErrClosed is the cause of a lock's context, and the result of new calls, after [Client.Close].
+	ErrClosed = errors.New("client is closed")
+)
+
+// HeldError is a refusal. It matches [ErrHeld].
+type HeldError struct {
+	Name   string
+	Holder string // who has the lock
+	Token  Token  // the token of that holder's grant
+	// RetryAfter is a jittered suggestion, above zero and at most one TTL. It is not the lease's time left:
+	// [Client.Inspect] gives that.
+	RetryAfter time.Duration
+}
+
+func (e *HeldError) Error() string {
+	return fmt.Sprintf("etcdlock: %q is held by %q with token %d", e.Name, e.Holder, e.Token)
+}
+
+// Is reports whether target is [ErrHeld].
+func (e *HeldError) Is(target error) bool { return target == ErrHeld }
+
+// StaleError is a resource's refusal of a token. It matches [ErrStale].
+type StaleError struct {
+	Token   Token // the token that was refused
+	Largest Token // the largest that the resource has accepted
+}
+
+func (e *StaleError) Error() string {
+	return fmt.Sprintf("etcdlock: stale fencing token %d: the resource has accepted %d, so the lock has a newer holder", e.Token, e.Largest)
+}
+
+// Is reports whether target is [ErrStale].
+func (e *StaleError) Is(target error) bool { return target == ErrStale }

@@ -1,0 +1,47 @@
+package etcdlock
+
+import (
+	"fmt"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+const (
+	maxNameBytes   = 1024
+	maxHolderBytes = 256
+)
+
+// invalid returns an error that matches [ErrInvalid]. The problem should give the cause and the limit.
+func invalid(problem string) error {
+	return fmt.Errorf("etcdlock: %w: %s", ErrInvalid, problem)
+}
+
+func checkName(name string) error { return checkText("name", name, maxNameBytes) }
+
+func checkHolder(holder string) error { return checkText("holder", holder, maxHolderBytes) }
+
+func checkText(what, text string, maxBytes int) error {
+	var problem string
+	switch {
+	case text == "":
+		problem = "is empty"
+	case len(text) > maxBytes:
+		problem = fmt.Sprintf("has %d bytes", len(text))
+	case !utf8.ValidString(text):
+		problem = fmt.Sprintf("%q is not UTF-8", text)
+	case strings.ContainsFunc(text, unicode.IsControl):
+		problem = fmt.Sprintf("%q has a control character", text)
+	default:
+		return nil
+	}
+	return invalid(fmt.Sprintf("%s %s; want 1 to %d bytes of UTF-8 without control characters", what, problem, maxBytes))
+}
+
+// checkToken also protects the compares: an absent key has a mod revision of 0.
+func checkToken(token Token) error {
+	if token < 1 {
+		return invalid(fmt.Sprintf("token is %d; want 1 or more", token))
+	}
+	return nil
+}
