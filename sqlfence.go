@@ -1,0 +1,144 @@
+package etcdlock
+
+import (
+	"context"
+	"database/sql"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+)
+
+// Dialect is the kind of database that holds a [SQLFence]'s table. The zero Dialect is invalid.
+type Dialect int
+
+// The dialects. Any database/sql driver for them will do.
+const (
+	Postgres Dialect = iota + 1 // PostgreSQL 9.5 or later
+	MySQL                       // MySQL 5.7 or later, or MariaDB 10.2 or later
+	SQLite                      // SQLite 3.35 or later
+)
+
+// SQLFence guards data in a SQL database. It keeps the largest token of each lock name in a table of the same
+// database. Make one with [NewSQLFence]. It holds no connection, and is safe for concurrent use.
+type SQLFence struct {
+	table  string // quoted
+	schema string
+	raise  raiseFunc
+}
+
+// A raiseFunc locks the name's row, making it if need be, raises its token, and returns the token that it now has.
+//
+// Each starts with one upsert, since a read cannot lock a row that is not there yet. Starting with a write also takes
+// SQLite's write lock in a deferred transaction. Names are stored as bytes, out of reach of any collation, padding,
+// character set or type affinity.
+type raiseFunc func(ctx context.Context, tx *sql.Tx, table, name string, token int64) (largest int64, err error)
+
+// PostgreSQL cuts an identifier at 63 bytes without an error, which would make two tables one.
+var tableName = regexp.MustCompile(`^([A-Za-z_]\w{0,62}\.)?[A-Za-z_]\w{0,62}$`)
+
+// NewSQLFence returns a fence that keeps its tokens in table, which [SQLFence.Schema] creates. It does no I/O.
+//
+// The table is "name" or "schema.name". Each part is 1 to 63 ASCII letters, digits and underscores, and does not start
+// with a digit; anything else is [ErrInvalid]. Reserved words are allowed. Case is treated as the database treats it in
+// an unquoted name, so PostgreSQL folds it to lower case.
+func NewSQLFence(d Dialect, table string) (*SQLFence, error) {
+	if !tableName.MatchString(table) {
+		return nil, invalid(fmt.Sprintf("table is %.140q; want name or schema.name, "+
+			"each of 1 to 63 ASCII letters, digits and underscores and not starting with a digit", table))
+	}
+	var nameType, options string
+	var raise raiseFunc
+	switch d {
+	case Postgres:
+		table, raise = quoteTable(strings.ToLower(table), `"`), raisePostgres
+		nameType = "BYTEA"
+	case MySQL:
+		// The server's defaults will not do: MyISAM has no transactions, and older row formats stop keys at 767 bytes.
+		table, raise = quoteTable(table, "`"), raiseMySQL
+		nameType, options = "VARBINARY(1024)", " ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
+	case SQLite:
+		table, raise = quoteTable(table, `"`), raiseSQLite
+		nameType, options = "BLOB", " WITHOUT ROWID"
+	default:
+		return nil, invalid(fmt.Sprintf("dialect is %d; want Postgres, MySQL or SQLite", d))
+	}
+	schema := fmt.Sprintf("CREATE TABLE IF NOT EXISTS %s (\n  name %s NOT NULL PRIMARY KEY,\n  token BIGINT NOT NULL\n)%s;",
+		table, nameType, options)
+	return &SQLFence{table: table, schema: schema, raise: raise}, nil
+}
+
+func quoteTable(table, quote string) string {
+	return quote + strings.ReplaceAll(table, ".", quote+"."+quote) + quote
+}
+
+// Schema returns the statement that creates the fence's table if it is absent. Run it, or copy it into a migration.
+// The table's layout is a stored format that later versions keep.
+func (f *SQLFence) Schema() string { return f.schema }
+
+// Check raises the name's largest token to token, or returns a [*StaleError] if it is already larger. An equal token
+// passes. The name's row stays locked until tx ends, so the check and the writes of tx commit or roll back together.
+//
+// Call Check first in tx: what tx read earlier is not fenced, and on MySQL an earlier read fixes the snapshot that later
+// reads see. If a later transaction will write what this one reads, Check here too, and commit: a rollback undoes the
+// raise.
+//
+// On any error, roll tx back. Check does not end it, so it cannot stop a caller that writes in spite of a refusal. An
+// error from the database is wrapped; after a serialization failure or a deadlock, run the whole transaction again.
+func (f *SQLFence) Check(ctx context.Context, tx *sql.Tx, name string, token Token) error {
+	if f == nil || f.raise == nil {
+		return invalid("the SQLFence is not set up; want one from NewSQLFence")
+	}
+	if tx == nil {
+		return invalid("tx is nil; want the transaction that the fence is to guard")
+	}
+	if err := checkName(name); err != nil {
+		return err
+	}
+	if err := checkToken(token); err != nil {
+		return err
+	}
+	largest, err := f.raise(ctx, tx, f.table, name, int64(token))
+	switch {
+	case errors.Is(err, sql.ErrNoRows), err == nil && Token(largest) < token:
+		// Outside strict mode, MySQL cuts a value to fit a narrow column. ErrNoRows is not wrapped, because callers
+		// take it to mean that their own row is absent.
+		return fmt.Errorf("etcdlock: table %s did not keep token %d for %q: create it as Schema says", f.table, token, name)
+	case err != nil:
+		return fmt.Errorf("etcdlock: check token %d for %q in table %s: %w", token, name, f.table, err)
+	case Token(largest) > token:
+		return &StaleError{Token: token, Largest: Token(largest)}
+	}
+	return nil
+}
+
+// raisePostgres writes the row even for an equal token. Above READ COMMITTED the snapshot is taken before the wait for
+// the row, and only a written row makes the waiter fail, rather than go on to read data from before that wait.
+func raisePostgres(ctx context.Context, tx *sql.Tx, table, name string, token int64) (largest int64, err error) {
+	err = tx.QueryRowContext(ctx, "INSERT INTO "+table+" AS fence (name, token) VALUES ($1, $2)"+
+		" ON CONFLICT (name) DO UPDATE SET token = GREATEST(fence.token, excluded.token) RETURNING token",
+		[]byte(name), token).Scan(&largest)
+	return largest, err
+}
+
+func raiseSQLite(ctx context.Context, tx *sql.Tx, table, name string, token int64) (largest int64, err error) {
+	err = tx.QueryRowContext(ctx, "INSERT INTO "+table+" AS fence (name, token) VALUES (?, ?)"+
+		" ON CONFLICT (name) DO UPDATE SET token = max(fence.token, excluded.token) RETURNING token",
+		[]byte(name), token).Scan(&largest)
+	return largest, err
+}
+
+// raiseMySQL reads the token back, because the count of affected rows cannot tell an equal token from a stale one. The
+// read is a locking one: a plain read could answer from an old snapshot. The name travels in hex, because drivers send
+// bytes as text, which the server may convert from the client's character set.
+func raiseMySQL(ctx context.Context, tx *sql.Tx, table, name string, token int64) (largest int64, err error) {
+	key := hex.EncodeToString([]byte(name))
+	_, err = tx.ExecContext(ctx, "INSERT INTO "+table+" (name, token) VALUES (UNHEX(?), ?)"+
+		" ON DUPLICATE KEY UPDATE token = GREATEST(token, ?)", key, token, token)
+	if err != nil {
+		return 0, err
+	}
+	err = tx.QueryRowContext(ctx, "SELECT token FROM "+table+" WHERE name = UNHEX(?) FOR UPDATE", key).Scan(&largest)
+	return largest, err
+}
