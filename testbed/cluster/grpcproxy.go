@@ -1,0 +1,30 @@
+package cluster
+
+import (
+	"context"
+	"net"
+	"strings"
+)
+
+// StartGRPCProxy runs `etcd grpc-proxy` in front of all members until Close, and returns its URL. A Cluster can have
+// one.
+func (c *Cluster) StartGRPCProxy(ctx context.Context, flags ...string) (string, error) {
+	etcd, err := Build(ctx, Etcd, c.version(0))
+	if err != nil {
+		return "", err
+	}
+	address := c.ports.address(2 * len(c.members))
+	args := []string{"grpc-proxy", "start", "--listen-addr=" + address, "--endpoints=" + strings.Join(c.Endpoints(), ",")}
+	proxy, err := startLogged(c.logPath("grpc-proxy"), c.members[0].dir, etcd, append(args, flags...))
+	if err != nil {
+		return "", err
+	}
+	c.onClose(proxy.Kill)
+	return "http://" + address, poll(ctx, func(ctx context.Context) error {
+		conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	})
+}

@@ -1,0 +1,156 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+)
+
+type member struct {
+	name, dir, log             string
+	clientAddress, peerAddress string
+	peerURL                    string // where the others look for it
+
+	version  Version
+	process  *Process // nil while down
+	frozen   bool
+	isolated bool
+}
+
+func (c *Cluster) addMember(i int) error {
+	name := fmt.Sprintf("m%d", i)
+	m := &member{
+		name:          name,
+		dir:           filepath.Join(c.dir, name),
+		log:           c.logPath(name),
+		clientAddress: c.ports.address(2 * i),
+		peerAddress:   c.ports.address(2*i + 1),
+		version:       c.cfg.Version,
+	}
+	m.peerURL = "http://" + m.peerAddress
+	c.members = append(c.members, m)
+	return os.Mkdir(m.dir, 0o700)
+}
+
+// Kill ends a member with SIGKILL. Its data stays.
+func (c *Cluster) Kill(i int) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.members[i].end((*Process).Kill)
+}
+
+// Stop shuts a member down as an operator would, which lets a leader hand over first.
+func (c *Cluster) Stop(i int) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.members[i].frozen {
+		return fmt.Errorf("member %d is frozen", i)
+	}
+	return c.members[i].end((*Process).Stop)
+}
+
+// Restart starts a member on its old data and ports, killing it first if it runs. It does not wait for the member to
+// serve, which takes a quorum: see WaitReady.
+func (c *Cluster) Restart(ctx context.Context, i int) error { return c.RestartAs(ctx, i, c.version(i)) }
+
+// RestartAs is Restart on another Version.
+func (c *Cluster) RestartAs(ctx context.Context, i int, version Version) error {
+	etcd, err := Build(ctx, Etcd, version)
+	if err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return errors.New("the cluster is closed")
+	}
+	m := c.members[i]
+	if err := m.end((*Process).Kill); err != nil {
+		return err
+	}
+	args := append(c.identityFlags(m),
+		"--listen-peer-urls=http://"+m.peerAddress,
+		"--listen-client-urls="+c.clientURL(m.clientAddress),
+		"--advertise-client-urls="+c.clientURL(m.clientAddress),
+	)
+	m.version = version
+	m.process, err = startLogged(m.log, m.dir, etcd, append(args, c.cfg.Flags...))
+	return err
+}
+
+// Freeze stops a member with SIGSTOP: its connections stay open, and nothing answers.
+func (c *Cluster) Freeze(i int) error { return c.setFrozen(i, true, (*Process).Freeze) }
+
+// Resume undoes Freeze.
+func (c *Cluster) Resume(i int) error { return c.setFrozen(i, false, (*Process).Resume) }
+
+func (c *Cluster) setFrozen(i int, frozen bool, signal func(*Process) error) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	m := c.members[i]
+	if m.process == nil {
+		return fmt.Errorf("member %d is down", i)
+	}
+	m.frozen = frozen
+	return signal(m.process)
+}
+
+func (c *Cluster) version(i int) Version {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.members[i].version
+}
+
+// identityFlags are those that etcd and etcdutl's restore have in common.
+func (c *Cluster) identityFlags(m *member) []string {
+	var peers []string
+	for _, peer := range c.members {
+		peers = append(peers, peer.name+"="+peer.peerURL)
+	}
+	return []string{
+		"--name=" + m.name,
+		"--data-dir=" + m.dataDir(),
+		"--initial-advertise-peer-urls=" + m.peerURL,
+		"--initial-cluster=" + strings.Join(peers, ","),
+	}
+}
+
+func (m *member) dataDir() string { return filepath.Join(m.dir, "data") }
+
+func (m *member) end(how func(*Process) error) error {
+	p := m.process
+	if p == nil {
+		return nil
+	}
+	crash := m.crash()
+	m.process, m.frozen = nil, false
+	return errors.Join(crash, how(p), p.Kill())
+}
+
+func (m *member) crash() error {
+	if m.process == nil {
+		return nil
+	}
+	select {
+	case <-m.process.Done():
+		return errors.Join(fmt.Errorf("member %s ended unasked: see %s", m.name, m.log), m.process.Err())
+	default:
+		return nil
+	}
+}
+
+func startLogged(logPath, dir, program string, args []string) (*Process, error) {
+	log, err := os.OpenFile(logPath, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer log.Close()
+	cmd := exec.Command(program, args...)
+	cmd.Dir, cmd.Stdout, cmd.Stderr = dir, log, log
+	cmd.Env = []string{} // etcd would take settings from the user's ETCD_* variables
+	return StartProcess(cmd)
+}
