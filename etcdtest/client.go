@@ -3,18 +3,15 @@ package etcdtest
 import (
 	"context"
 	"errors"
-	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/peer"
-)
 
-// window is an HTTP/2 flow-control window so large that a delayed link still carries a big message in one round trip.
-const window = 16 << 20
+	"github.com/etcdlock/etcdlock/internal/link"
+)
 
 var errClosed = errors.New("the cluster is closed")
 
@@ -88,18 +85,6 @@ func dial(endpoints []string, configure func(*clientv3.Config)) (*clientv3.Clien
 	if cfg.Username != "" && cfg.DialTimeout == 0 {
 		cfg.DialTimeout = patience
 	}
-	cfg.DialOptions = append(dialOptions(), cfg.DialOptions...)
+	cfg.DialOptions = append(link.DialOptions(), cfg.DialOptions...)
 	return clientv3.New(cfg)
-}
-
-// dialOptions make a connection come back promptly after a restart. By default gRPC backs off for up to two minutes.
-func dialOptions() []grpc.DialOption {
-	return []grpc.DialOption{
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 20 * time.Millisecond, Multiplier: 2, MaxDelay: 200 * time.Millisecond},
-			MinConnectTimeout: patience,
-		}),
-		grpc.WithInitialWindowSize(window),
-		grpc.WithInitialConnWindowSize(window),
-	}
 }

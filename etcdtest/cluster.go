@@ -142,7 +142,7 @@ func (c *Cluster) Close() error {
 func (c *Cluster) Endpoints() []string {
 	urls := make([]string, len(c.members))
 	for i, m := range c.members {
-		urls[i] = m.clientURL(m.clientFront)
+		urls[i] = m.clientURL(m.clientFront.Addr())
 	}
 	return urls
 }
@@ -172,7 +172,7 @@ func (c *Cluster) RestartMember(i int) {
 			return err
 		}
 		for _, l := range c.links {
-			l.routes[i].open()
+			l.routes[i].Open()
 		}
 		return c.awaitMembers()
 	})
@@ -223,7 +223,7 @@ func expireLease(ctx context.Context, server *etcdserver.EtcdServer, key string)
 
 func (c *Cluster) stopMember(i int) error {
 	for _, l := range c.links {
-		l.routes[i].proxy.retarget("")
+		l.routes[i].Shut()
 	}
 	return c.members[i].stop()
 }

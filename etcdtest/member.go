@@ -13,6 +13,8 @@ import (
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+
+	"github.com/etcdlock/etcdlock/internal/link"
 )
 
 // member is one etcd server. It must know its addresses before it starts and keep them across a restart, yet embed
@@ -22,8 +24,8 @@ type member struct {
 	index       int
 	dir         string
 	configure   []func(*embed.Config)
-	clientFront *proxy
-	peerFront   *proxy
+	clientFront *link.Proxy
+	peerFront   *link.Proxy
 	secure      atomic.Bool
 
 	etcd    *embed.Etcd       // nil while stopped
@@ -34,11 +36,11 @@ type member struct {
 func newMember(index int, dir string, configure []func(*embed.Config)) (m *member, err error) {
 	m = &member{index: index, configure: configure}
 	m.dir = filepath.Join(dir, m.name())
-	if m.clientFront, err = newProxy(nil); err != nil {
+	if m.clientFront, err = link.NewProxy(); err != nil {
 		return nil, err
 	}
-	if m.peerFront, err = newProxy(nil); err != nil {
-		m.clientFront.close()
+	if m.peerFront, err = link.NewProxy(); err != nil {
+		m.clientFront.Close()
 		return nil, err
 	}
 	return m, nil
@@ -53,7 +55,7 @@ func (m *member) clientScheme() string {
 	return "http"
 }
 
-func (m *member) clientURL(via *proxy) string { return m.clientScheme() + "://" + via.addr() }
+func (m *member) clientURL(addr string) string { return m.clientScheme() + "://" + addr }
 
 func (m *member) config(all []*member) *embed.Config {
 	cfg := embed.NewConfig()
@@ -72,14 +74,14 @@ func (m *member) config(all []*member) *embed.Config {
 
 	peers := make([]string, len(all))
 	for i, peer := range all {
-		peers[i] = peer.name() + "=http://" + peer.peerFront.addr()
+		peers[i] = peer.name() + "=http://" + peer.peerFront.Addr()
 	}
 	cfg.Name, cfg.Dir = m.name(), m.dir
 	cfg.InitialCluster = strings.Join(peers, ",")
-	cfg.ListenPeerUrls = []url.URL{{Scheme: "http", Host: anyLoopbackPort}}
-	cfg.AdvertisePeerUrls = []url.URL{{Scheme: "http", Host: m.peerFront.addr()}}
-	cfg.ListenClientUrls = []url.URL{{Scheme: m.clientScheme(), Host: anyLoopbackPort}}
-	cfg.AdvertiseClientUrls = []url.URL{{Scheme: m.clientScheme(), Host: m.clientFront.addr()}}
+	cfg.ListenPeerUrls = []url.URL{{Scheme: "http", Host: link.AnyLoopbackPort}}
+	cfg.AdvertisePeerUrls = []url.URL{{Scheme: "http", Host: m.peerFront.Addr()}}
+	cfg.ListenClientUrls = []url.URL{{Scheme: m.clientScheme(), Host: link.AnyLoopbackPort}}
+	cfg.AdvertiseClientUrls = []url.URL{{Scheme: m.clientScheme(), Host: m.clientFront.Addr()}}
 	cfg.ListenClientHttpUrls = nil
 	cfg.EnableGRPCGateway = false // it would dial port 0
 	return cfg
@@ -100,8 +102,8 @@ func (m *member) start(all []*member) error {
 		return fmt.Errorf("member %d: %w", m.index, err)
 	}
 	m.etcd, m.started = etcd, started
-	m.peerFront.retarget(etcd.Peers[0].Addr().String())
-	m.clientFront.retarget(etcd.Clients[0].Addr().String())
+	m.peerFront.Retarget(etcd.Peers[0].Addr().String())
+	m.clientFront.Retarget(etcd.Clients[0].Addr().String())
 	return nil
 }
 
@@ -127,8 +129,8 @@ func (m *member) stop() error {
 	}
 	etcd, rpc := m.etcd, m.rpc
 	m.etcd, m.rpc = nil, nil
-	m.clientFront.retarget("")
-	m.peerFront.retarget("")
+	m.clientFront.Retarget("")
+	m.peerFront.Retarget("")
 
 	stopped := make(chan struct{})
 	go func() {
@@ -151,7 +153,7 @@ func (m *member) stop() error {
 
 func (m *member) close() error {
 	err := m.stop()
-	m.clientFront.close()
-	m.peerFront.close()
+	m.clientFront.Close()
+	m.peerFront.Close()
 	return err
 }

@@ -1,4 +1,4 @@
-package etcdtest
+package link
 
 import (
 	"context"

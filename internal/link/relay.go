@@ -1,4 +1,4 @@
-package etcdtest
+package link
 
 import (
 	"context"
@@ -30,14 +30,14 @@ type relay struct {
 }
 
 func newRelay(target string, f *faults) (*relay, error) {
-	member, err := grpc.NewClient("passthrough:///"+target, append(dialOptions(),
+	member, err := grpc.NewClient("passthrough:///"+target, append(DialOptions(),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithDefaultCallOptions(grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(math.MaxInt32)),
 	)...)
 	if err != nil {
 		return nil, err
 	}
-	listener, err := net.Listen("tcp", anyLoopbackPort)
+	listener, err := net.Listen("tcp", AnyLoopbackPort)
 	if err != nil {
 		return nil, errors.Join(err, member.Close())
 	}

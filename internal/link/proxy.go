@@ -1,4 +1,4 @@
-package etcdtest
+package link
 
 import (
 	"bytes"
@@ -9,13 +9,14 @@ import (
 	"time"
 )
 
-const anyLoopbackPort = "127.0.0.1:0"
+// AnyLoopbackPort is the address at which a listener gets a free port.
+const AnyLoopbackPort = "127.0.0.1:0"
 
 // maxChunks is how many reads can be in flight in one direction of a slow connection.
 const maxChunks = 1 << 14
 
-// proxy holds a loopback port, and forwards its TCP connections to a target that can change.
-type proxy struct {
+// Proxy holds a loopback port, and forwards its TCP connections to a target that can change.
+type Proxy struct {
 	listener net.Listener
 	faults   *faults // nil if it has none
 	ctx      context.Context
@@ -28,12 +29,17 @@ type proxy struct {
 	dropTarget context.CancelFunc
 }
 
-func newProxy(f *faults) (*proxy, error) {
-	listener, err := net.Listen("tcp", anyLoopbackPort)
+// NewProxy returns a proxy without faults, and as yet without a target.
+func NewProxy() (*Proxy, error) {
+	listener, err := net.Listen("tcp", AnyLoopbackPort)
 	if err != nil {
 		return nil, err
 	}
-	p := &proxy{listener: listener, faults: f}
+	return newProxy(listener, nil), nil
+}
+
+func newProxy(listener net.Listener, f *faults) *Proxy {
+	p := &Proxy{listener: listener, faults: f}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	p.targetCtx, p.dropTarget = context.WithCancel(p.ctx)
 	p.wg.Go(func() {
@@ -46,13 +52,14 @@ func newProxy(f *faults) (*proxy, error) {
 			p.wg.Go(func() { p.serve(conn) })
 		}
 	})
-	return p, nil
+	return p
 }
 
-func (p *proxy) addr() string { return p.listener.Addr().String() }
+// Addr returns the address for clients.
+func (p *Proxy) Addr() string { return p.listener.Addr().String() }
 
-// retarget breaks the connections to the old target. While the target is "", the proxy hangs up on new ones.
-func (p *proxy) retarget(target string) {
+// Retarget breaks the connections to the old target. While the target is "", the proxy hangs up on new ones.
+func (p *Proxy) Retarget(target string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.dropTarget()
@@ -60,13 +67,14 @@ func (p *proxy) retarget(target string) {
 	p.targetCtx, p.dropTarget = context.WithCancel(p.ctx)
 }
 
-func (p *proxy) close() {
+// Close ends the proxy and waits for its goroutines.
+func (p *Proxy) Close() {
 	p.cancel()
 	_ = p.listener.Close()
 	p.wg.Wait()
 }
 
-func (p *proxy) serve(client net.Conn) {
+func (p *Proxy) serve(client net.Conn) {
 	defer client.Close()
 	defer context.AfterFunc(p.ctx, func() { _ = client.Close() })()
 	if p.faults != nil && !p.faults.awaitPassage(p.ctx, time.Time{}) {
@@ -89,7 +97,7 @@ func (p *proxy) serve(client net.Conn) {
 }
 
 // pipe copies until either side ends, then closes dst, which ends the pipe of the other direction.
-func (p *proxy) pipe(dst, src net.Conn, delayed bool) {
+func (p *Proxy) pipe(dst, src net.Conn, delayed bool) {
 	defer dst.Close()
 	if p.faults == nil {
 		_, _ = io.Copy(dst, src)
