@@ -22,12 +22,18 @@ import (
 
 const patience = time.Minute
 
+var errClosed = errors.New("the cluster is closed")
+
 // Config describes a cluster. Its zero value is three members of the newest Version, with etcd's default settings.
 type Config struct {
 	Version Version
 	Members int         // 1 or 3
 	Flags   []string    // added to every member's command line
 	TLS     *tls.Config // for clients; it makes the members serve https, so Flags must name their certificate
+
+	// Partitionable sends the traffic between members through this process, as Partition needs. Leave it off to
+	// measure speed.
+	Partitionable bool
 }
 
 // A Cluster is a set of etcd processes.
@@ -36,6 +42,7 @@ type Cluster struct {
 	dir     string
 	ports   portBlock
 	members []*member
+	peers   []peerRoute
 	client  *clientv3.Client
 
 	mu       sync.Mutex // guards what follows, and the members' state
@@ -72,6 +79,11 @@ func (c *Cluster) start(ctx context.Context) (err error) {
 	c.onClose(c.ports.Close)
 	for i := range c.cfg.Members {
 		if err := c.addMember(i); err != nil {
+			return err
+		}
+	}
+	if c.cfg.Partitionable {
+		if err := c.relayPeers(); err != nil {
 			return err
 		}
 	}

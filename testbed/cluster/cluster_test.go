@@ -7,6 +7,8 @@ import (
 	"testing"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
+
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
@@ -78,5 +80,82 @@ func TestBadFlagIsReportedWithTheLog(t *testing.T) {
 	}
 	if logs, _ := filepath.Glob(filepath.Join(os.TempDir(), "*", "m0.log")); len(logs) != 1 {
 		t.Errorf("logs kept: %v", logs)
+	}
+}
+
+func connect(t *testing.T, cfg clientv3.Config) *clientv3.Client {
+	t.Helper()
+	client, err := clientv3.New(cfg)
+	must(t, err)
+	t.Cleanup(func() { client.Close() })
+	return client
+}
+
+func put(t *testing.T, client *clientv3.Client, within time.Duration, key string) error {
+	ctx, cancel := context.WithTimeout(t.Context(), within)
+	defer cancel()
+	_, err := client.Put(ctx, key, "")
+	return err
+}
+
+func TestPartitionCutsBothDirections(t *testing.T) {
+	t.Parallel()
+	for _, version := range cluster.Versions() {
+		t.Run(string(version), func(t *testing.T) {
+			t.Parallel()
+			c := start(t, cluster.Config{Version: version, Partitionable: true})
+			old := leader(t, c)
+			must(t, c.Partition(old))
+			next := leader(t, c) // so nothing of the old leader's gets out
+
+			cfg := c.ClientConfig()
+			cfg.Endpoints = c.Endpoints()[next : next+1]
+			must(t, put(t, connect(t, cfg), time.Minute, "key"))
+			cfg.Endpoints = c.Endpoints()[old : old+1]
+			minority := connect(t, cfg)
+			if put(t, minority, 2*time.Second, "other") == nil {
+				t.Error("the isolated member took a write")
+			}
+			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+			defer cancel()
+			stale, err := minority.Get(ctx, "key", clientv3.WithSerializable())
+			must(t, err)
+			if stale.Count != 0 {
+				t.Error("the majority's write reached the isolated member")
+			}
+
+			c.Heal()
+			must(t, c.WaitReady(ctx))
+			fresh, err := minority.Get(ctx, "key")
+			must(t, err)
+			if fresh.Count != 1 {
+				t.Error("the healed member did not catch up")
+			}
+		})
+	}
+}
+
+func TestLinkOutlivesARestartAndDeliversHeldRequests(t *testing.T) {
+	t.Parallel()
+	c := start(t, cluster.Config{Members: 1})
+	link, err := c.Link()
+	must(t, err)
+	must(t, c.Restart(t.Context(), 0))
+	client := connect(t, link.ClientConfig())
+	must(t, put(t, client, time.Minute, "first"))
+
+	link.HoldRequests()
+	for link.Caught() == 0 {
+		if put(t, client, 200*time.Millisecond, "late") == nil {
+			t.Fatal("a held request was answered")
+		}
+	}
+	link.Heal()
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	late, err := client.Get(ctx, "late")
+	must(t, err)
+	if late.Count != 1 {
+		t.Error("the held request was not delivered")
 	}
 }

@@ -8,6 +8,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+
+	"github.com/etcdlock/etcdlock/internal/link"
 )
 
 type member struct {
@@ -19,6 +21,7 @@ type member struct {
 	process  *Process // nil while down
 	frozen   bool
 	isolated bool
+	routes   link.Routes // from every Link
 }
 
 func (c *Cluster) addMember(i int) error {
@@ -66,7 +69,7 @@ func (c *Cluster) RestartAs(ctx context.Context, i int, version Version) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
-		return errors.New("the cluster is closed")
+		return errClosed
 	}
 	m := c.members[i]
 	if err := m.end((*Process).Kill); err != nil {
@@ -78,6 +81,9 @@ func (c *Cluster) RestartAs(ctx context.Context, i int, version Version) error {
 		"--advertise-client-urls="+c.clientURL(m.clientAddress),
 	)
 	m.version = version
+	for _, route := range m.routes {
+		route.Open()
+	}
 	m.process, err = startLogged(m.log, m.dir, etcd, append(args, c.cfg.Flags...))
 	return err
 }
@@ -128,7 +134,11 @@ func (m *member) end(how func(*Process) error) error {
 	}
 	crash := m.crash()
 	m.process, m.frozen = nil, false
-	return errors.Join(crash, how(p), p.Kill())
+	err := errors.Join(crash, how(p), p.Kill())
+	for _, route := range m.routes {
+		route.Shut()
+	}
+	return err
 }
 
 func (m *member) crash() error {
