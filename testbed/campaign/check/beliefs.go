@@ -1,0 +1,64 @@
+package check
+
+import "github.com/etcdlock/etcdlock/testbed/campaign/history"
+
+// checkBeliefs holds what the library told its callers against what etcd told the library. A lock's own deadline
+// excuses nothing here, or a library that got deadlines wrong would excuse itself.
+func checkBeliefs(f *facts, r *Report) {
+	lastBelief, baseless := map[*record]history.Time{}, map[*record]bool{}
+	for _, e := range f.byKind[history.Belief] {
+		rec := f.byGrant[e.Grant]
+		if rec == nil {
+			continue // checkLinearizable reports it
+		}
+		lastBelief[rec] = max(lastBelief[rec], e.Start)
+		if claim, promise := max(e.Start, e.Until), f.promised(rec.lease, e.At); claim > promise && !baseless[rec] {
+			baseless[rec] = true
+			r.Failf(Beliefs, "at %v %s counted on %v until %v; etcd had promised its lease until %v",
+				e.Start, e.Process, e.Grant, claim, promise)
+		}
+	}
+
+	rival := map[string]history.Time{} // when the first of a name's later grants returned
+	for i := len(f.records) - 1; i >= 0; i-- {
+		rec := f.records[i]
+		endedEarly := rec.removal == byEtcd && !f.unwitnessed(rec.lease) && rec.end.to < f.promised(rec.lease, never)
+		if endedEarly {
+			r.EarlyEnds++
+		}
+		since, hasRival := rival[rec.Name]
+		if rec.grant != nil && (!hasRival || rec.grant.ret.At < since) {
+			rival[rec.Name] = rec.grant.ret.At
+		}
+		switch {
+		case !hasRival || lastBelief[rec] <= since:
+		case rec.removal == byCampaign:
+			r.OverlapsRemoved++
+		case rec.removal == byEtcd && lastBelief[rec] <= f.promised(rec.lease, never):
+			r.OverlapsEarlyEnd++
+		default:
+			r.OverlapsUnexplained++
+			r.Failf(Beliefs, "%v was believed at %v, %v after a rival's grant; it was removed by %s",
+				rec.Grant, lastBelief[rec], lastBelief[rec].Sub(since), rec.removal)
+		}
+	}
+}
+
+// promised returns how long a lease had to last, by the replies that had arrived at a given time: a TTL from when the
+// request was sent, as etcd may have started the TTL at once.
+func (f *facts) promised(lease int64, by history.Time) history.Time {
+	var until history.Time
+	for _, e := range f.byLease[lease] {
+		if e.Kind == history.Promise && e.At <= by && !f.deposed(e) {
+			until = max(until, e.Start.Add(e.TTL))
+		}
+	}
+	return until
+}
+
+// deposed reports whether a keepalive was answered in a raft term that was over before it was sent. Such a reply
+// promises nothing, and a read beside it would have shown that.
+func (f *facts) deposed(promise history.Event) bool {
+	probes := f.probesBefore(promise.Start)
+	return promise.Term != 0 && len(probes) > 0 && promise.Term < probes[len(probes)-1].Term
+}

@@ -1,0 +1,126 @@
+// Package check judges the history of a campaign. It does no I/O but to draw a failure.
+package check
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/etcdlock/etcdlock/testbed/campaign/history"
+)
+
+// A Rule is one of the things that a run must show.
+type Rule string
+
+// The rules. docs/testing.md gives each in full.
+const (
+	Linearizable Rule = "linearizable" // the calls' results fit one order, with etcd's own history
+	Removals     Rule = "removals"     // a record goes only by its own release, the campaign, or etcd ending its lease
+	Tokens       Rule = "tokens"       // tokens grow per name
+	Updates      Rule = "updates"      // no acknowledged update is lost
+	Beliefs      Rule = "beliefs"      // a holder claims no more than etcd promised, and each overlap is explained
+	Orphans      Rule = "orphans"      // a lease carries one record, and is not renewed for a record that nobody wants
+	API          Rule = "api"          // errors are the documented ones, and no goroutine outlives Close
+	Recovery     Rule = "recovery"     // after healing work resumes, and when it stops no record or lease is left
+	Progress     Rule = "progress"     // the run did enough, and was checked in full, for a pass to mean something
+)
+
+// A Failure is one breach of a Rule.
+type Failure struct {
+	Rule   Rule
+	Detail string
+}
+
+// Counts are what a run did.
+type Counts struct {
+	Grants, Refusals, Renewals, Releases int
+	Combined                             int // transactions that served several locks
+	Strays                               int // records whose acquire returned no lock
+	Acked, Lost                          int // updates
+	StaleReads, StaleWrites              int // refused by the fence
+	EarlyEnds                            int // records whose lease etcd ended before its promise ran out
+
+	OverlapsRemoved, OverlapsEarlyEnd, OverlapsUnexplained int
+}
+
+// Add adds o to c.
+func (c *Counts) Add(o Counts) {
+	c.Grants += o.Grants
+	c.Refusals += o.Refusals
+	c.Renewals += o.Renewals
+	c.Releases += o.Releases
+	c.Combined += o.Combined
+	c.Strays += o.Strays
+	c.Acked += o.Acked
+	c.Lost += o.Lost
+	c.StaleReads += o.StaleReads
+	c.StaleWrites += o.StaleWrites
+	c.EarlyEnds += o.EarlyEnds
+	c.OverlapsRemoved += o.OverlapsRemoved
+	c.OverlapsEarlyEnd += o.OverlapsEarlyEnd
+	c.OverlapsUnexplained += o.OverlapsUnexplained
+}
+
+// A Report is the verdict on a run, which passed if there are no Failures.
+type Report struct {
+	Counts
+	Failures []Failure
+}
+
+// Failf adds a Failure.
+func (r *Report) Failf(rule Rule, format string, args ...any) {
+	r.Failures = append(r.Failures, Failure{rule, fmt.Sprintf(format, args...)})
+}
+
+// Config is what the checks need beside the history.
+type Config struct {
+	TTL        time.Duration // of the workers' leases
+	MinUpdates int           // fewer acknowledged updates fail the run
+	Timeout    time.Duration // for the linearizability of one name; running out fails the run
+	PictureDir string        // where a name that is not linearizable is drawn
+}
+
+// Run applies every rule that a history can decide, which is all but Recovery. The events are in order of time.
+func Run(events []history.Event, cfg Config) Report {
+	var r Report
+	f := gather(events)
+	checkRemovals(f, &r)
+	checkLinearizable(f, cfg, &r)
+	checkTokens(f, &r)
+	checkUpdates(f, &r)
+	checkBeliefs(f, &r)
+	checkOrphans(f, &r)
+	for _, e := range f.byKind[history.Bug] {
+		r.Failf(API, "%s at %v: %s", e.Process, e.At, e.Detail)
+	}
+	checkProgress(f, cfg, &r)
+	return r
+}
+
+func checkProgress(f *facts, cfg Config, r *Report) {
+	succeeded := map[history.Op]int{}
+	for _, c := range f.calls {
+		switch c.ret.Outcome {
+		case history.OK:
+			succeeded[c.Op]++
+		case history.Held:
+			r.Refusals++
+		}
+	}
+	for _, op := range history.Ops() {
+		switch {
+		case succeeded[op] == 0:
+			r.Failf(Progress, "no call of %s succeeded", op)
+		case op.Acquires():
+			r.Grants += succeeded[op]
+		case op.Releases():
+			r.Releases += succeeded[op]
+		}
+	}
+	r.Renewals = succeeded[history.OpRenew] + len(f.renewals)
+	if r.Combined = len(f.byKind[history.Combined]); r.Combined == 0 {
+		r.Failf(Progress, "no transaction served several locks")
+	}
+	if r.Acked < cfg.MinUpdates {
+		r.Failf(Progress, "%d updates were acknowledged; want at least %d", r.Acked, cfg.MinUpdates)
+	}
+}

@@ -1,0 +1,261 @@
+package check
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/testbed/campaign/history"
+)
+
+const ttl = 2 * time.Second
+
+var (
+	first  = history.Grant{Name: "x", Holder: "a", Token: 10}
+	second = history.Grant{Name: "x", Holder: "b", Token: 20}
+)
+
+// A story is a history in the making, with times in milliseconds. Each grant is on the lease that its token numbers.
+type story struct{ events []history.Event }
+
+func ms(n int) history.Time { return history.Time(time.Duration(n) * time.Millisecond) }
+
+func (s *story) add(at int, e history.Event) {
+	e.At = ms(at)
+	s.events = append(s.events, e)
+}
+
+func (s *story) call(from, to int, op history.Op, g history.Grant, outcome history.Outcome, result history.Grant) {
+	id := fmt.Sprint(len(s.events))
+	if op.Acquires() {
+		g.Token = 0
+	}
+	s.add(from, history.Event{Kind: history.Call, ID: id, Op: op, Grant: g})
+	s.add(to, history.Event{Kind: history.Return, ID: id, Outcome: outcome, Grant: result})
+}
+
+func (s *story) put(at int, g history.Grant, lease etcdlock.Token) {
+	s.add(at-1, history.Event{Kind: history.Probe, Start: ms(at - 2), Revision: int64(g.Token) - 1})
+	s.add(at, history.Event{Kind: history.Put, Grant: g, Lease: int64(lease), Revision: int64(g.Token)})
+	s.add(at, history.Event{Kind: history.Witnessed, Lease: int64(lease)})
+}
+
+func (s *story) promise(sent, answered int, g history.Grant, term uint64) {
+	s.add(answered, history.Event{Kind: history.Promise, Start: ms(sent), Lease: int64(g.Token), TTL: ttl, Term: term})
+}
+
+func (s *story) grant(at int, g history.Grant) {
+	s.promise(at, at+1, g, 0)
+	s.put(at+5, g, g.Token)
+	s.call(at, at+10, history.OpTryAcquire, g, history.OK, g)
+}
+
+func (s *story) delete(at int, g history.Grant) {
+	s.add(at-1, history.Event{Kind: history.Probe, Start: ms(at - 2), Revision: int64(g.Token)})
+	s.add(at, history.Event{Kind: history.Delete, Grant: history.Grant{Name: g.Name}, Revision: int64(g.Token) + 5})
+}
+
+func (s *story) endLease(at int, g history.Grant) {
+	s.delete(at, g)
+	s.add(at, history.Event{Kind: history.LeaseEnd, Lease: int64(g.Token), Revision: int64(g.Token) + 5})
+}
+
+func (s *story) release(at int, g history.Grant) {
+	s.delete(at+5, g)
+	s.call(at, at+10, history.OpRelease, g, history.OK, history.Grant{})
+}
+
+func (s *story) believe(at, until int, g history.Grant) {
+	s.add(at, history.Event{Kind: history.Belief, Grant: g, Start: ms(at), Until: ms(until)})
+}
+
+func (s *story) update(at int, id, parent string) {
+	s.add(at, history.Event{Kind: history.Write, ID: id, Parent: parent, Grant: first})
+	s.add(at+1, history.Event{Kind: history.Acked, ID: id, Grant: first})
+}
+
+// stray is an acquire of second that timed out, and was applied.
+func (s *story) stray(at int, lease etcdlock.Token) {
+	s.call(at, at+10, history.OpTryAcquire, second, history.Unknown, history.Grant{})
+	s.put(at+500, second, lease)
+}
+
+func (s *story) check(cfg Config) Report {
+	slices.SortStableFunc(s.events, func(a, b history.Event) int { return cmp.Compare(a.At, b.At) })
+	return Run(s.events, cfg)
+}
+
+func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
+	var none history.Grant
+	tests := map[string]struct {
+		then     func(*story) // after first was granted at 100
+		broken   []Rule
+		overlaps [3]int // removed, early end, unexplained
+	}{
+		"a handover passes": {then: func(s *story) {
+			s.believe(200, 1900, first)
+			s.call(200, 210, history.OpTryAcquire, second, history.Held, first)
+			s.update(250, "1", "")
+			s.release(300, first)
+			s.call(320, 330, history.OpInspect, history.Grant{Name: "x"}, history.Free, none)
+			s.grant(400, second)
+			s.update(450, "2", "1")
+			s.call(500, 510, history.OpReleaseGrant, first, history.Lost, none)
+		}},
+		"an expiry passes": {then: func(s *story) {
+			s.believe(1800, 1900, first)
+			s.endLease(2200, first)
+			s.grant(2300, second)
+		}},
+		"a release that lands late passes": {then: func(s *story) {
+			s.call(200, 210, history.OpRelease, first, history.Unknown, none)
+			s.call(300, 310, history.OpTryAcquire, second, history.Held, first)
+			s.delete(900, first)
+		}},
+		"a stray that refuses others passes": {then: func(s *story) {
+			s.release(200, first)
+			s.stray(300, second.Token)
+			s.call(900, 910, history.OpTryAcquire, first, history.Held, second)
+			s.endLease(2500, second)
+		}},
+		"two holders": {broken: []Rule{Linearizable}, then: func(s *story) { s.grant(200, second) }},
+		"a grant that etcd never stored": {broken: []Rule{Linearizable}, then: func(s *story) {
+			s.release(200, first)
+			s.call(300, 310, history.OpAcquire, second, history.OK, second)
+		}},
+		"a refusal after the expiry": {broken: []Rule{Linearizable}, then: func(s *story) {
+			s.endLease(2200, first)
+			s.call(2300, 2310, history.OpTryAcquire, second, history.Held, first)
+		}},
+		"a loss before the expiry": {broken: []Rule{Linearizable}, then: func(s *story) {
+			s.call(300, 310, history.OpRenew, first, history.Lost, none)
+			s.endLease(2200, first)
+		}},
+		"a list without the record": {broken: []Rule{Linearizable}, then: func(s *story) {
+			s.call(200, 210, history.OpList, none, history.OK, none)
+		}},
+		"a release that deletes nothing": {broken: []Rule{Linearizable}, then: func(s *story) {
+			s.call(200, 210, history.OpRelease, first, history.OK, none)
+			s.endLease(2200, first)
+		}},
+		"a renewal of a deleted record": {broken: []Rule{Linearizable}, then: func(s *story) {
+			s.believe(150, 1900, first)
+			s.add(190, history.Event{Kind: history.Remove, Grant: first})
+			s.delete(200, first)
+			s.promise(700, 710, first, 1)
+			s.believe(800, 2500, first)
+		}},
+		"a token given twice": {broken: []Rule{Linearizable, Tokens}, then: func(s *story) {
+			s.release(200, first)
+			s.call(300, 310, history.OpAcquire, first, history.OK, first)
+		}},
+		"a delete by a stranger": {broken: []Rule{Removals}, then: func(s *story) { s.delete(200, first) }},
+		"a revoke under the holder": {broken: []Rule{Removals}, then: func(s *story) {
+			s.add(190, history.Event{Kind: history.Revoke, Lease: int64(first.Token)})
+			s.endLease(200, first)
+		}},
+		"a release that takes its delete for a loss": {broken: []Rule{Removals}, then: func(s *story) {
+			s.call(200, 900, history.OpReleaseGrant, first, history.Lost, none)
+			s.delete(210, first)
+		}},
+		"a lost update": {broken: []Rule{Updates}, then: func(s *story) {
+			s.update(200, "1", "")
+			s.update(300, "2", "")
+		}},
+		"an overlap after the campaign's delete passes": {overlaps: [3]int{1, 0, 0}, then: func(s *story) {
+			s.add(190, history.Event{Kind: history.Remove, Grant: first})
+			s.delete(200, first)
+			s.grant(210, second)
+			s.believe(300, 1900, first)
+		}},
+		"an overlap after an early end passes": {overlaps: [3]int{0, 1, 0}, then: func(s *story) {
+			s.endLease(200, first)
+			s.grant(210, second)
+			s.believe(300, 1900, first)
+		}},
+		"an overlap from a deadline counted from the reply": {broken: []Rule{Beliefs}, overlaps: [3]int{0, 0, 1}, then: func(s *story) {
+			s.promise(700, 1700, first, 1)
+			s.endLease(2800, first)
+			s.grant(2900, second)
+			s.believe(3400, 3500, first)
+		}},
+		"a deadline beyond the promise": {broken: []Rule{Beliefs}, then: func(s *story) { s.believe(200, 2200, first) }},
+		"a deadline from a deposed leader": {broken: []Rule{Beliefs}, then: func(s *story) {
+			s.add(600, history.Event{Kind: history.Probe, Start: ms(590), Revision: 10, Term: 2})
+			s.promise(700, 710, first, 1)
+			s.believe(800, 2500, first)
+		}},
+		"a stray on a lease in use": {broken: []Rule{Orphans}, then: func(s *story) {
+			other := history.Grant{Name: "y", Holder: "b", Token: 20}
+			s.call(50, 60, history.OpTryAcquire, other, history.Unknown, none)
+			s.put(500, other, first.Token)
+		}},
+		"a stray that is renewed": {broken: []Rule{Orphans}, then: func(s *story) {
+			s.release(200, first)
+			s.stray(300, second.Token)
+			s.add(1500, history.Event{Kind: history.KeepAlive, Lease: int64(second.Token)})
+		}},
+		"a keepalive held up by a freeze passes": {then: func(s *story) {
+			s.add(1490, history.Event{Kind: history.Frozen, Start: ms(120), Detail: "w"})
+			s.add(1500, history.Event{Kind: history.KeepAlive, Process: "w", Lease: int64(first.Token)})
+		}},
+		"a worker's own finding": {broken: []Rule{API}, then: func(s *story) { s.add(200, history.Event{Kind: history.Bug}) }},
+	}
+	for name, tt := range tests {
+		t.Run(name, func(t *testing.T) {
+			var s story
+			s.grant(100, first)
+			tt.then(&s)
+			dir := t.TempDir()
+			r := s.check(Config{TTL: ttl, Timeout: time.Minute, PictureDir: dir})
+
+			var broken []Rule
+			for _, f := range r.Failures {
+				if f.Rule != Progress && !slices.Contains(broken, f.Rule) {
+					broken = append(broken, f.Rule)
+				}
+				if strings.HasPrefix(f.Detail, "no order fits") {
+					if _, err := os.Stat(filepath.Join(dir, "x.html")); err != nil {
+						t.Errorf("no picture: %v", err)
+					}
+				}
+			}
+			if !slices.Equal(broken, tt.broken) {
+				t.Errorf("broke %v; want %v\n%v", broken, tt.broken, r.Failures)
+			}
+			if got := [3]int{r.OverlapsRemoved, r.OverlapsEarlyEnd, r.OverlapsUnexplained}; got != tt.overlaps {
+				t.Errorf("overlaps are %v; want %v", got, tt.overlaps)
+			}
+		})
+	}
+}
+
+func TestLittleWorkIsNoPass(t *testing.T) {
+	var s story
+	s.grant(100, first)
+	s.update(200, "1", "")
+	got := fmt.Sprint(s.check(Config{TTL: ttl, MinUpdates: 2, Timeout: time.Minute}).Failures)
+	for _, want := range []string{"1 updates were acknowledged", "no call of Renew", "no transaction served several"} {
+		if !strings.Contains(got, want) {
+			t.Errorf("%q is not among %s", want, got)
+		}
+	}
+}
+
+func TestCheckerTimeoutIsNoPass(t *testing.T) {
+	var s story
+	s.grant(100, first)
+	for range 60 { // each subset of these is tried before the impossible call is given up on
+		s.call(200, 400, history.OpRenew, first, history.OK, history.Grant{})
+	}
+	s.call(300, 310, history.OpRenew, first, history.Lost, history.Grant{})
+	if got := fmt.Sprint(s.check(Config{TTL: ttl, Timeout: time.Millisecond}).Failures); !strings.Contains(got, "not checked") {
+		t.Fatalf("no timeout among %s", got)
+	}
+}

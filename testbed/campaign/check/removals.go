@@ -1,0 +1,67 @@
+package check
+
+import (
+	"slices"
+
+	"github.com/etcdlock/etcdlock/testbed/campaign/history"
+)
+
+// A cause is why a record went.
+type cause string
+
+const (
+	notRemoved cause = ""
+	byRelease  cause = "its release"
+	byCampaign cause = "the campaign"
+	byEtcd     cause = "etcd, with its lease"
+	byCleanUp  cause = "the clean-up of a stray"
+	byNobody   cause = "nobody who had the right"
+)
+
+func (f *facts) causeOfRemoval(rec *record) cause {
+	expired := f.wentWithLease(rec) && !f.onLease(rec.lease, history.Revoke, rec.end.to)
+	switch {
+	case rec.endRev == 0:
+		return notRemoved
+	case expired && !f.unwitnessed(rec.lease):
+		return byEtcd
+	case slices.ContainsFunc(f.byKind[history.Remove], func(e history.Event) bool {
+		return e.Grant == rec.Grant && e.At <= rec.end.to
+	}):
+		return byCampaign
+	case expired:
+		return byEtcd
+	case slices.ContainsFunc(rec.calls, func(c *call) bool {
+		// Client.Release knows nothing but what etcd tells it, so its ErrLost says that it deleted nothing.
+		denied := c.Op == history.OpReleaseGrant && c.ret.Outcome == history.Lost
+		return c.Op.Releases() && c.At <= rec.end.to && !denied
+	}):
+		return byRelease
+	case rec.grant == nil:
+		return byCleanUp
+	}
+	return byNobody
+}
+
+// wentWithLease tells the end of a lease from a delete, which look alike to a watch. The observer hangs a key of its
+// own on every lease, and only the lease's end takes both keys in one revision.
+func (f *facts) wentWithLease(rec *record) bool {
+	for _, e := range f.byLease[rec.lease] {
+		if e.Kind == history.LeaseEnd {
+			return e.Revision == rec.endRev
+		}
+	}
+	return f.unwitnessed(rec.lease)
+}
+
+// unwitnessed reports whether a lease ended before the observer could reach it.
+func (f *facts) unwitnessed(lease int64) bool { return !f.onLease(lease, history.Witnessed, never) }
+
+func checkRemovals(f *facts, r *Report) {
+	for _, rec := range f.records {
+		if rec.removal == byNobody {
+			r.Failf(Removals, "%v went at revision %d, by %v: not by its own release, the campaign or an expiry",
+				rec.Grant, rec.endRev, rec.end.to)
+		}
+	}
+}

@@ -1,0 +1,124 @@
+// Package history is what the processes of a campaign write down, and all that its checks read.
+package history
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/etcdlock/etcdlock"
+)
+
+// A Kind says what an [Event] is, and so which of its fields are set.
+type Kind string
+
+// Written by a worker about the library's API.
+const (
+	Call   Kind = "call"   // ID, Op, Grant (without a token for an acquire), before the call is made
+	Return Kind = "return" // ID, Outcome; Grant as granted, refused or inspected; Listed; Detail is the error
+	Belief Kind = "belief" // the library, asked at Start, said that Grant is held; Until, if it tells; Op, if detached
+	Acked  Kind = "acked"  // the resource acknowledged update ID of Grant
+	Bug    Kind = "bug"    // Detail: a broken promise that the worker could see by itself
+)
+
+// Written by a worker about its gRPC traffic, from beneath the library.
+const (
+	KeepAlive Kind = "keepalive"  // for Lease, before it is sent
+	Promise   Kind = "promise"    // etcd gave Lease a TTL, by a grant or (with a Term) a keepalive sent at Start
+	Revoke    Kind = "revoke"     // for Lease, before it is sent
+	FailedTxn Kind = "failed-txn" // a transaction sent at Start got an error, so its outcome may be unknown
+	Combined  Kind = "combined"   // a transaction with several nested ones was answered
+)
+
+// Written by the observer about etcd.
+const (
+	Put       Kind = "put"       // the record Grant appeared on Lease
+	Delete    Kind = "delete"    // the record of Grant.Name went at Revision
+	Witnessed Kind = "witnessed" // a key of the observer's was attached to Lease
+	LeaseEnd  Kind = "lease-end" // that key went at Revision, so Lease ended then
+	Probe     Kind = "probe"     // a linearizable read sent at Start saw Revision and Term
+)
+
+// Written by the resource.
+const (
+	Write      Kind = "write"       // update ID of Grant replaced the value with its Parent plus itself
+	StaleRead  Kind = "stale-read"  // the fence refused Grant
+	StaleWrite Kind = "stale-write" // the fence refused update ID of Grant
+)
+
+// Written by the campaign.
+const (
+	Fault  Kind = "fault"  // Detail, from Start on
+	Frozen Kind = "frozen" // the worker named in Detail was stopped from Start on
+	Remove Kind = "remove" // the campaign is about to delete the record Grant, as an operator might
+)
+
+// An Op is a call of the library.
+type Op string
+
+// The calls. Do is two of them: OpDo until its work starts, and OpDoEnd from when its work returns.
+const (
+	OpTryAcquire   Op = "TryAcquire"
+	OpAcquire      Op = "Acquire"
+	OpDo           Op = "Do"
+	OpDoEnd        Op = "Do's release"
+	OpRelease      Op = "Lock.Release"
+	OpDetach       Op = "Detach"
+	OpRenew        Op = "Renew"
+	OpReleaseGrant Op = "Client.Release"
+	OpInspect      Op = "Inspect"
+	OpList         Op = "List"
+	OpClose        Op = "Close"
+)
+
+// Ops returns every Op.
+func Ops() []Op {
+	return []Op{OpTryAcquire, OpAcquire, OpDo, OpDoEnd, OpRelease, OpDetach, OpRenew, OpReleaseGrant, OpInspect, OpList, OpClose}
+}
+
+// Acquires reports whether the call can create a record.
+func (o Op) Acquires() bool { return o == OpTryAcquire || o == OpAcquire || o == OpDo }
+
+// Releases reports whether the call may remove the record of its grant.
+func (o Op) Releases() bool { return o == OpRelease || o == OpReleaseGrant || o == OpDoEnd }
+
+// An Outcome is the class of a call's result.
+type Outcome string
+
+// The outcomes.
+const (
+	OK      Outcome = "ok"
+	Held    Outcome = "held"
+	Free    Outcome = "free"
+	Lost    Outcome = "lost"
+	Unknown Outcome = "unknown" // out of time, unavailable or closed: the call says nothing of the lock
+)
+
+// A Grant converts to and from the library's.
+type Grant struct {
+	Name   string         `json:"name,omitzero"`
+	Holder string         `json:"holder,omitzero"`
+	Token  etcdlock.Token `json:"token,omitzero"`
+}
+
+func (g Grant) String() string { return fmt.Sprintf("%s#%d (%s)", g.Name, g.Token, g.Holder) }
+
+// An Event is one line of a history.
+type Event struct {
+	At      Time   `json:"at"` // when it was written, so after whatever it reports
+	Process string `json:"process"`
+	Kind    Kind   `json:"kind"`
+
+	Start    Time          `json:"start,omitzero"`
+	ID       string        `json:"id,omitzero"`
+	Op       Op            `json:"op,omitzero"`
+	Outcome  Outcome       `json:"outcome,omitzero"`
+	Grant    Grant         `json:"grant,omitzero"`
+	Listed   []Grant       `json:"listed,omitzero"`
+	Until    Time          `json:"until,omitzero"`
+	Parent   string        `json:"parent,omitzero"`
+	Lease    int64         `json:"lease,omitzero"`
+	TTL      time.Duration `json:"ttl,omitzero"`
+	Term     uint64        `json:"term,omitzero"`
+	Revision int64         `json:"revision,omitzero"`
+	Detail   string        `json:"detail,omitzero"`
+}
