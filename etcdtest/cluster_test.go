@@ -2,6 +2,7 @@ package etcdtest_test
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"testing"
 
@@ -105,5 +106,17 @@ func TestExpireLeaseEndsThatLeaseAloneAndNeedsNoPassword(t *testing.T) {
 	wantValue(t, etcd, "other", "leased")
 	if _, err := etcd.KeepAliveOnce(patient(t), lease); !errors.Is(err, rpctypes.ErrLeaseNotFound) {
 		t.Errorf("KeepAliveOnce returned %v; want the lease gone", err)
+	}
+}
+
+func BenchmarkStartAndClose(b *testing.B) {
+	for _, members := range []int{1, 3} {
+		b.Run(fmt.Sprintf("members=%d", members), func(b *testing.B) {
+			for b.Loop() {
+				if err := must(etcdtest.Start(etcdtest.WithMembers(members))).Close(); err != nil {
+					b.Fatal(err)
+				}
+			}
+		})
 	}
 }

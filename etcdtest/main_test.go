@@ -29,6 +29,13 @@ func check(t *testing.T, err error) {
 	}
 }
 
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
 func put(t *testing.T, etcd *clientv3.Client, key, value string, opts ...clientv3.OpOption) {
 	t.Helper()
 	_, err := etcd.Put(patient(t), key, value, opts...)
