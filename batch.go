@@ -1,0 +1,196 @@
+package etcdlock
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+)
+
+const (
+	// maxBatch is how many nested transactions of two compares fit under etcd's default --max-txn-ops of 128.
+	maxBatch = 126
+	// maxLanes is how many batches of one batcher may be under way at once, slow ones aside.
+	maxLanes = 4
+)
+
+// A batcher sends the requests of one kind that are waiting as one request. It never waits for more: a lone request
+// goes at once, and those that come while it is under way go together when it is answered, or turns out to be slow.
+type batcher[Q, A any] struct {
+	client *Client
+	send   func(context.Context, []Q) ([]A, error) // one attempt, with an answer for each request
+
+	mu    sync.Mutex
+	queue []*ticket[Q, A]
+	lanes int // batches under way and not yet slow
+	limit int // the largest batch; lowered if etcd refuses it
+}
+
+// A ticket is one caller's place in a batcher.
+type ticket[Q, A any] struct {
+	request Q
+	done    chan struct{} // closed when answer and err are set
+	answer  A
+	err     error
+
+	// Guarded by the batcher's mutex.
+	sent   int // attempts that carried the request, less those that etcd rejected
+	left   bool
+	flight *flight
+}
+
+// A flight is a batch under way. It belongs to no one caller, and is cancelled when the last has left.
+type flight struct {
+	callers int
+	cancel  context.CancelFunc
+}
+
+func newBatcher[Q, A any](c *Client, send func(context.Context, []Q) ([]A, error)) *batcher[Q, A] {
+	return &batcher[Q, A]{client: c, send: send, limit: maxBatch}
+}
+
+// do submits a request and waits for it.
+func (b *batcher[Q, A]) do(ctx context.Context, request Q) (answer A, doubt bool, err error) {
+	return b.wait(ctx, b.submit(request))
+}
+
+// submit queues a request. The caller must wait for the ticket.
+func (b *batcher[Q, A]) submit(request Q) *ticket[Q, A] {
+	t := &ticket[Q, A]{request: request, done: make(chan struct{})}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.queue = append(b.queue, t)
+	b.launch()
+	return t
+}
+
+// wait returns the ticket's answer. Doubt means that some attempt, other than the one answered, may have been applied
+// or may be yet. No attempt starts after wait returns.
+func (b *batcher[Q, A]) wait(ctx context.Context, t *ticket[Q, A]) (answer A, doubt bool, err error) {
+	// A little longer than the request's own limit, whose error says more. This one bounds the time in the queue.
+	limit := time.NewTimer(requestTimeout + 2*b.client.patience())
+	defer limit.Stop()
+	err = errNoAnswer
+	select {
+	case <-t.done:
+		answer, err = t.answer, t.err
+	case <-ctx.Done():
+	case <-limit.C:
+	}
+
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	t.left = true
+	if f := t.flight; f != nil {
+		if f.callers--; f.callers == 0 {
+			f.cancel()
+		}
+	}
+	if err == nil {
+		return answer, t.sent > 1, nil
+	}
+	return answer, t.sent > 0, err
+}
+
+// launch starts as many batches as the lanes allow; only a full one gets a second lane. The caller holds b.mu.
+func (b *batcher[Q, A]) launch() {
+	for len(b.queue) > 0 && (b.lanes == 0 || b.lanes < maxLanes && len(b.queue) >= b.limit) {
+		n := min(len(b.queue), b.limit)
+		batch := present(b.queue[:n])
+		clear(b.queue[:n])
+		b.queue = b.queue[n:]
+		if len(batch) == 0 {
+			continue
+		}
+		ctx, cancel := context.WithCancel(context.Background())
+		f := &flight{callers: len(batch), cancel: cancel}
+		for _, t := range batch {
+			t.flight = f
+		}
+		b.lanes++
+		b.client.spawn(func() {
+			vacate := sync.OnceFunc(b.vacateLane)
+			defer vacate()
+			defer time.AfterFunc(b.client.patience(), vacate).Stop()
+			b.deliver(ctx, batch)
+		})
+	}
+}
+
+func (b *batcher[Q, A]) vacateLane() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.lanes--
+	b.launch()
+}
+
+// deliver gets each ticket of a batch its answer. One dead lease or denied key fails a whole request, so after a
+// lasting error the batch goes again in halves, until the error has only its own caller.
+func (b *batcher[Q, A]) deliver(ctx context.Context, batch []*ticket[Q, A]) {
+	answers, err := ask(ctx, b.client, func(ctx context.Context) (map[*ticket[Q, A]]A, error) {
+		return b.attempt(ctx, batch)
+	})
+	if err == nil || len(batch) == 1 || errors.Is(err, ErrUnavailable) || errors.Is(err, ErrClosed) {
+		for _, t := range batch {
+			t.answer, t.err = answers[t], err
+			if _, carried := answers[t]; !carried && err == nil {
+				t.err = errNoAnswer // Its caller has left.
+			}
+			close(t.done)
+		}
+		return
+	}
+	half := len(batch) / 2
+	if errors.Is(err, rpctypes.ErrTooManyOps) {
+		b.mu.Lock()
+		b.limit = min(b.limit, half)
+		b.mu.Unlock()
+	}
+	b.client.spawn(func() { b.deliver(ctx, batch[:half]) })
+	b.deliver(ctx, batch[half:])
+}
+
+// attempt sends the requests whose callers are still there.
+func (b *batcher[Q, A]) attempt(ctx context.Context, batch []*ticket[Q, A]) (map[*ticket[Q, A]]A, error) {
+	b.mu.Lock()
+	batch = present(batch)
+	requests := make([]Q, len(batch))
+	for i, t := range batch {
+		requests[i] = t.request
+		t.sent++
+	}
+	b.mu.Unlock()
+	if len(batch) == 0 {
+		return nil, nil
+	}
+
+	answers, err := b.send(ctx, requests)
+	if rejected(err) {
+		b.mu.Lock()
+		for _, t := range batch {
+			t.sent--
+		}
+		b.mu.Unlock()
+	}
+	if err != nil {
+		return nil, err
+	}
+	byTicket := make(map[*ticket[Q, A]]A, len(batch))
+	for i, t := range batch {
+		byTicket[t] = answers[i]
+	}
+	return byTicket, nil
+}
+
+// present returns the tickets whose callers have not left. The caller holds the batcher's mutex.
+func present[Q, A any](tickets []*ticket[Q, A]) []*ticket[Q, A] {
+	kept := make([]*ticket[Q, A], 0, len(tickets))
+	for _, t := range tickets {
+		if !t.left {
+			kept = append(kept, t)
+		}
+	}
+	return kept
+}

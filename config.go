@@ -1,0 +1,62 @@
+package etcdlock
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// Config sets up a [Client]. Zero values mean the defaults.
+type Config struct {
+	// Prefix is where the records live in etcd: "/etcdlock" by default. A trailing slash makes no difference.
+	// Clients exclude each other only if they share a prefix.
+	Prefix string
+	// Holder says who is calling, for those who are refused: "hostname:pid" by default. It need not be unique.
+	Holder string
+	// TTL is how long a dead holder keeps its locks: whole seconds, at least 2, and 10 s by default.
+	TTL time.Duration
+	// RenewEvery is the time between renewals: from 1 ms to a third of TTL, and 3/10 of TTL by default.
+	RenewEvery time.Duration
+	// OnEvent, if set, gets each [Event] in order, one at a time, until the Client is closed. Nothing but
+	// [Client.Close] waits for it, so a slow one never costs a lock.
+	OnEvent func(Event)
+}
+
+// resolve fills in the defaults and checks the result.
+func (cfg Config) resolve() (Config, error) {
+	cfg.Prefix = cmp.Or(cfg.Prefix, "/etcdlock")
+	if err := checkText("Prefix", cfg.Prefix, maxNameBytes); err != nil {
+		return Config{}, err
+	}
+	cfg.Prefix = strings.TrimRight(cfg.Prefix, "/")
+
+	if cfg.Holder == "" {
+		host, _ := os.Hostname() // The holder only informs people, so a missing name is no reason to fail.
+		cfg.Holder = fmt.Sprintf("%s:%d", cmp.Or(host, "unknown"), os.Getpid())
+	}
+	if err := checkHolder(cfg.Holder); err != nil {
+		return Config{}, err
+	}
+
+	cfg.TTL = cmp.Or(cfg.TTL, 10*time.Second)
+	if cfg.TTL < 2*time.Second || cfg.TTL%time.Second != 0 || cfg.TTL > clientv3.MaxLeaseTTL*time.Second {
+		return Config{}, invalid(fmt.Sprintf("TTL is %v; want whole seconds, at least 2 and at most %d",
+			cfg.TTL, int64(clientv3.MaxLeaseTTL)))
+	}
+	cfg.RenewEvery = cmp.Or(cfg.RenewEvery, cfg.TTL/10*3)
+	if cfg.RenewEvery < time.Millisecond || cfg.RenewEvery > cfg.TTL/3 {
+		return Config{}, invalid(fmt.Sprintf("RenewEvery is %v; want from 1ms to a third of the TTL, %v",
+			cfg.RenewEvery, cfg.TTL/3))
+	}
+	return cfg, nil
+}
+
+// Option changes one acquisition.
+type Option func(*claim)
+
+// WithHolder records identity as the holder of this acquisition, in place of [Config.Holder].
+func WithHolder(identity string) Option { return func(c *claim) { c.holder = identity } }

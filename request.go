@@ -1,0 +1,135 @@
+package etcdlock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// requestTimeout is how long a request may go unanswered before etcd counts as unavailable.
+const requestTimeout = 5 * time.Second
+
+var errNoAnswer = fmt.Errorf("%w: no answer", ErrUnavailable)
+
+// patience is how long an attempt runs before it gets company.
+func (c *Client) patience() time.Duration { return min(300*time.Millisecond, c.cfg.TTL/10) }
+
+// ask makes one request to etcd, and returns the first answer or lasting error. An attempt that fails in passing is
+// made again. One that is slow, as a third are when one member of three is frozen, is joined by another: cancelling
+// it instead would never succeed on a slow link. So etcd may apply the request more than once, and after ask returns.
+func ask[T any](ctx context.Context, c *Client, attempt func(context.Context) (T, error)) (T, error) {
+	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), requestTimeout)
+	defer cancel()
+
+	type result struct {
+		value T
+		err   error
+	}
+	results := make(chan result)
+	run := func() {
+		value, err := attempt(ctx)
+		select {
+		case results <- result{value, err}:
+		case <-ctx.Done():
+		}
+	}
+	c.spawn(run)
+
+	// The jitter keeps requests from falling into step with gRPC's round robin, and so meeting one member each time.
+	next := time.NewTimer(jitter(c.patience()))
+	defer next.Stop()
+	pauses := newBackoff(10*time.Millisecond, c.patience())
+	failure := errNoAnswer
+	var none T
+	for {
+		select {
+		case r := <-results:
+			switch {
+			case r.err == nil || !passing(r.err):
+				return r.value, r.err
+			case c.etcd.Ctx().Err() != nil:
+				return none, fmt.Errorf("etcd's %w", ErrClosed)
+			case ctx.Err() == nil:
+				failure = fmt.Errorf("%w: %s", ErrUnavailable, r.err.Error()) // Not wrapped: it may be a context's.
+			}
+			next.Reset(pauses.NextBackOff())
+		case <-next.C:
+			c.redial()
+			c.spawn(run)
+			next.Reset(jitter(c.patience()))
+		case <-ctx.Done():
+			return none, failure
+		}
+	}
+}
+
+// redial makes gRPC try its dead connections now. Left alone it waits longer after each failure, up to two minutes,
+// and a lease could run out while etcd is back.
+func (c *Client) redial() {
+	now, last := int64(time.Since(c.born)), c.redialed.Load()
+	conn := c.etcd.ActiveConnection()
+	if conn != nil && now-last >= int64(c.patience()) && c.redialed.CompareAndSwap(last, now) {
+		conn.ResetConnectBackoff()
+	}
+}
+
+// passing reports whether the same request could succeed a moment later.
+func passing(err error) bool {
+	if isEtcd(err, rpctypes.ErrTooManyRequests, rpctypes.ErrNotLeader, rpctypes.ErrAuthOldRevision,
+		rpctypes.Error(rpctypes.ErrGRPCNotSupportedForLearner)) {
+		return true
+	}
+	code := status.Code(err)
+	if known, ok := errors.AsType[rpctypes.EtcdError](err); ok {
+		code = known.Code()
+	}
+	switch code {
+	case codes.Unavailable, codes.DeadlineExceeded, codes.Canceled, codes.Aborted, codes.Internal, codes.Unknown:
+		return true
+	default:
+		return false
+	}
+}
+
+// rejected reports whether err proves that etcd did not apply the request, and never will. ErrNoSpace does not: etcd
+// applies the write that crosses its quota, and reports the error all the same.
+func rejected(err error) bool {
+	return isEtcd(err, rpctypes.ErrLeaseNotFound, rpctypes.ErrPermissionDenied, rpctypes.ErrTooManyOps,
+		rpctypes.ErrRequestTooLarge, rpctypes.ErrTooManyRequests)
+}
+
+func isEtcd(err error, kinds ...error) bool {
+	for _, kind := range kinds {
+		if errors.Is(err, kind) {
+			return true
+		}
+	}
+	return false
+}
+
+// newBackoff returns jittered pauses that grow from first to most, and never stop.
+func newBackoff(first, most time.Duration) *backoff.ExponentialBackOff {
+	return backoff.NewExponentialBackOff(backoff.WithInitialInterval(first), backoff.WithMaxInterval(most),
+		backoff.WithMaxElapsedTime(0))
+}
+
+// jitter returns from half of d to one and a half times d.
+func jitter(d time.Duration) time.Duration { return d/2 + rand.N(d) }
+
+// sleep reports whether d passed before ctx ended.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return ctx.Err() == nil
+	case <-ctx.Done():
+		return false
+	}
+}
