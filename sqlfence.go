@@ -13,7 +13,7 @@ import (
 // Dialect is the kind of database that holds a [SQLFence]'s table. The zero Dialect is invalid.
 type Dialect int
 
-// The dialects. Any database/sql driver for them will do.
+// The dialects, with the versions that have the SQL that the fence uses. Any database/sql driver for them will do.
 const (
 	Postgres Dialect = iota + 1 // PostgreSQL 9.5 or later
 	MySQL                       // MySQL 5.7 or later, or MariaDB 10.2 or later
