@@ -1,0 +1,166 @@
+// Campaign runs workers that lock, read, pause and write against real etcd processes while a seeded schedule breaks
+// things, and then checks what happened. See docs/testing.md. It needs Linux and the go command, and runs inside the
+// testbed module:
+//
+//	go run ./campaign -seeds 1-6 -duration 1m
+//	go run ./campaign -can-fail
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/etcdlock/etcdlock/testbed/campaign/defect"
+	"github.com/etcdlock/etcdlock/testbed/cluster"
+)
+
+type options struct {
+	plans    []plan
+	parallel int
+	out      string
+	keep     bool
+	race     bool
+}
+
+func main() {
+	opts, err := parse(os.Args[1:])
+	if errors.Is(err, flag.ErrHelp) {
+		return
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "campaign:", err)
+		os.Exit(2)
+	}
+	if err := campaign(opts); err != nil {
+		fmt.Fprintln(os.Stderr, "campaign:", err)
+		os.Exit(1)
+	}
+}
+
+func parse(args []string) (options, error) {
+	var opts options
+	flags := flag.NewFlagSet("campaign", flag.ContinueOnError)
+	seeds := flags.String("seeds", "1-6", "a seed or a range; each is one run, and they take the versions and profiles in turn")
+	length := flags.Duration("duration", time.Minute, "how long each run is under faults")
+	versionList := flags.String("versions", "3.5,3.6,3.7", "etcd servers")
+	profileList := flags.String("profiles", "defaults,jepsen", "defaults: 10 s leases; jepsen: 2 s leases, and a pause every 5 s")
+	canFail := flags.Bool("can-fail", false, "in place of the campaign, show that its checks catch a missing fence and seeded defects")
+	flags.IntVar(&opts.parallel, "parallel", 3, "how many runs go at once")
+	flags.StringVar(&opts.out, "out", "out", "the folder for the histories, logs and pictures of failed runs")
+	flags.BoolVar(&opts.keep, "keep", false, "keep those of the other runs too")
+	flags.BoolVar(&opts.race, "race", false, "build the workers with the race detector")
+	if err := flags.Parse(args); err != nil {
+		return opts, err
+	}
+	if flags.NArg() > 0 || *length <= 0 || opts.parallel < 1 {
+		return opts, errors.New("want flags alone, with -duration and -parallel above zero")
+	}
+	first, last, err := parseSeeds(*seeds)
+	if err != nil {
+		return opts, err
+	}
+	versions, err := choose(*versionList, cluster.Versions(), func(v cluster.Version) string {
+		return string(v[1:strings.LastIndex(string(v), ".")])
+	})
+	if err != nil {
+		return opts, err
+	}
+	profiles, err := choose(*profileList, []profile{defaults, jepsen}, func(p profile) string { return p.name })
+	if err != nil {
+		return opts, err
+	}
+	if *canFail {
+		opts.plans = canFailPlans(first, versions[len(versions)-1], *length)
+		return opts, nil
+	}
+	for seed := first; seed <= last; seed++ {
+		opts.plans = append(opts.plans, plan{
+			seed: seed, length: *length,
+			version: versions[seed%len(versions)], profile: profiles[seed/len(versions)%len(profiles)],
+		})
+	}
+	return opts, nil
+}
+
+func parseSeeds(s string) (first, last int, err error) {
+	from, to, isRange := strings.Cut(s, "-")
+	if !isRange {
+		to = from
+	}
+	a, errFrom := strconv.ParseUint(from, 10, 31)
+	b, errTo := strconv.ParseUint(to, 10, 31)
+	if errFrom != nil || errTo != nil || a > b {
+		return 0, 0, fmt.Errorf("-seeds is %q; want a number, or a range such as 1-20", s)
+	}
+	return int(a), int(b), nil
+}
+
+// choose returns the items that a list with commas names.
+func choose[T any](list string, items []T, name func(T) string) ([]T, error) {
+	var names []string
+	for _, item := range items {
+		names = append(names, name(item))
+	}
+	var chosen []T
+	for want := range strings.SplitSeq(list, ",") {
+		i := slices.Index(names, want)
+		if i < 0 {
+			return nil, fmt.Errorf("%q is not one of %s", want, strings.Join(names, ", "))
+		}
+		chosen = append(chosen, items[i])
+	}
+	return chosen, nil
+}
+
+func campaign(opts options) error {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	if err := os.MkdirAll(opts.out, 0o755); err != nil {
+		return err
+	}
+	bin, err := os.MkdirTemp("", "campaign-workers-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(bin)
+
+	// All compiling comes first, as it would starve the runs beside it.
+	workers := map[defect.Defect]string{}
+	for _, p := range opts.plans {
+		if _, err := cluster.Build(ctx, cluster.Etcd, p.version); err != nil {
+			return err
+		}
+		if workers[p.defect] == "" {
+			if workers[p.defect], err = defect.BuildWorker(ctx, bin, p.defect, opts.race); err != nil {
+				return err
+			}
+		}
+	}
+
+	var (
+		runs  sync.WaitGroup
+		sum   totals
+		slots = make(chan struct{}, opts.parallel)
+	)
+	for _, p := range opts.plans {
+		if slots <- struct{}{}; ctx.Err() != nil {
+			break
+		}
+		runs.Go(func() {
+			defer func() { <-slots }()
+			sum.add(os.Stdout, execute(ctx, p, workers[p.defect], opts))
+		})
+	}
+	runs.Wait()
+	return errors.Join(sum.print(os.Stdout), ctx.Err())
+}

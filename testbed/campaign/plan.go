@@ -1,0 +1,60 @@
+package main
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/etcdlock/etcdlock/testbed/campaign/check"
+	"github.com/etcdlock/etcdlock/testbed/campaign/defect"
+	"github.com/etcdlock/etcdlock/testbed/campaign/schedule"
+	"github.com/etcdlock/etcdlock/testbed/cluster"
+)
+
+type profile struct {
+	name  string
+	ttl   time.Duration
+	lanes []schedule.Lane
+}
+
+var (
+	defaults  = profile{"defaults", 10 * time.Second, schedule.Mixed(0)}
+	jepsen    = profile{"jepsen", 2 * time.Second, schedule.Mixed(5 * time.Second)}
+	provoking = profile{"provoking", 2 * time.Second, schedule.Provoking()}
+)
+
+// A plan is one run.
+type plan struct {
+	seed    int
+	version cluster.Version
+	profile profile
+	length  time.Duration
+
+	unfenced  bool
+	defect    defect.Defect
+	mustBreak check.Rule // if set, the run is there to show that this rule can fail
+}
+
+func (p plan) String() string {
+	s := fmt.Sprintf("seed-%d-%s-%s", p.seed, p.version, p.profile.name)
+	switch {
+	case p.unfenced:
+		return s + "-no-fence"
+	case p.defect != defect.None:
+		return s + "-" + string(p.defect)
+	}
+	return s
+}
+
+// canFailPlans returns runs that differ in one thing each from a first one, which must pass.
+func canFailPlans(seed int, version cluster.Version, length time.Duration) []plan {
+	with := func(d defect.Defect, unfenced bool, mustBreak check.Rule) plan {
+		return plan{seed, version, provoking, length, unfenced, d, mustBreak}
+	}
+	return []plan{
+		with(defect.None, false, ""),
+		with(defect.None, true, check.Updates),
+		with(defect.DeadlineFromReply, false, check.Beliefs),
+		with(defect.ReleaseWithoutCompare, false, check.Removals),
+		with(defect.LeaseReused, false, check.Orphans),
+	}
+}

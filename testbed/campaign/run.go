@@ -1,0 +1,186 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock/testbed/campaign/check"
+	"github.com/etcdlock/etcdlock/testbed/campaign/history"
+	"github.com/etcdlock/etcdlock/testbed/campaign/resource"
+	"github.com/etcdlock/etcdlock/testbed/campaign/schedule"
+	"github.com/etcdlock/etcdlock/testbed/cluster"
+)
+
+const (
+	workerCount = 5
+	nameCount   = 8
+)
+
+// A run is a plan under way.
+type run struct {
+	plan
+	dir      string
+	program  string // the worker's
+	log      *history.Log
+	cluster  *cluster.Cluster
+	observer *observer
+	resource *resource.Server
+	slots    []*slot
+	findings check.Report // what the history alone would not show
+}
+
+// execute carries out a plan, and checks it.
+func execute(ctx context.Context, p plan, program string, opts options) result {
+	res := result{plan: p, faults: map[schedule.Kind]int{}}
+	dir, err := os.MkdirTemp(opts.out, p.String()+"-")
+	if err != nil {
+		res.err = err
+		return res
+	}
+	r := &run{plan: p, dir: dir, program: program}
+	res.err = r.perform(ctx)
+	events, err := history.Read(dir)
+	if res.err = errors.Join(res.err, err); res.err == nil {
+		res.Report = check.Run(events, check.Config{
+			TTL: p.profile.ttl, MinUpdates: int(p.length.Seconds()), Timeout: time.Minute, PictureDir: dir,
+		})
+	}
+	res.Failures = append(res.Failures, r.findings.Failures...)
+	for _, e := range events {
+		if e.Kind == history.Fault {
+			kind, _, _ := strings.Cut(e.Detail, " ")
+			res.faults[schedule.Kind(kind)]++
+		}
+	}
+	if res.passed() && !opts.keep {
+		res.err = os.RemoveAll(dir)
+		return res
+	}
+	res.kept = dir
+	var failures []byte
+	for _, f := range res.Failures {
+		failures = fmt.Appendf(failures, "%s: %s\n", f.Rule, f.Detail)
+	}
+	res.err = errors.Join(res.err, os.WriteFile(filepath.Join(dir, "failures.txt"), failures, 0o644))
+	return res
+}
+
+func (r *run) perform(ctx context.Context) (err error) {
+	closing := func(f func() error) { err = errors.Join(err, f()) }
+	if r.log, err = history.Create(r.dir, "campaign"); err != nil {
+		return err
+	}
+	defer closing(r.log.Close)
+	if r.cluster, err = cluster.Start(ctx, cluster.Config{Version: r.version, Members: members, Partitionable: true}); err != nil {
+		return err
+	}
+	defer closing(r.closeCluster)
+	if r.observer, err = startObserver(r.cluster.ClientConfig(), r.log); err != nil {
+		return err
+	}
+	defer closing(r.observer.close)
+	r.resource = resource.Start(r.log, !r.unfenced)
+	defer r.resource.Close()
+	defer closing(r.killWorkers)
+	if err := r.startWorkers(); err != nil {
+		return err
+	}
+	if err := r.injectAll(ctx); err != nil {
+		return err
+	}
+	return r.settle(ctx)
+}
+
+func (r *run) closeCluster() error {
+	logs := r.cluster.KeepLogs()
+	return errors.Join(r.cluster.Close(), os.CopyFS(filepath.Join(r.dir, "etcd"), os.DirFS(logs)), os.RemoveAll(logs))
+}
+
+// injectAll returns when the run's time is up, and every fault is healed.
+func (r *run) injectAll(ctx context.Context) error {
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	start := time.Now()
+	var lanes sync.WaitGroup
+	for _, lane := range schedule.New(uint64(r.seed), r.profile.lanes, r.length, r.profile.ttl) {
+		lanes.Go(func() {
+			for _, f := range lane {
+				if !sleep(ctx, f.At-time.Since(start)) {
+					return
+				}
+				if err := r.inject(ctx, f); err != nil {
+					fail(fmt.Errorf("%s at %v: %w", f.Kind, f.At, err))
+				}
+			}
+		})
+	}
+	sleep(ctx, r.length)
+	lanes.Wait()
+	return context.Cause(ctx)
+}
+
+// settle checks the healed system, and ends the workers.
+func (r *run) settle(ctx context.Context) error {
+	if err := r.cluster.WaitReady(ctx); err != nil {
+		return err
+	}
+	// Time for a dead worker's lease, a long hold, an election's extension, and gRPC's wait before it dials again.
+	patience := 3*r.profile.ttl + 30*time.Second
+	healed := history.Now()
+	r.expect(ctx, patience, func(context.Context) error {
+		if names, workers := r.resource.WrittenSince(healed); names < nameCount || workers < workerCount {
+			return fmt.Errorf("only %d of %d names were updated, by %d of %d workers", names, nameCount, workers, workerCount)
+		}
+		return nil
+	})
+	if err := r.drainWorkers(ctx, patience); err != nil {
+		return err
+	}
+	r.expect(ctx, patience, func(ctx context.Context) error { return r.observer.ask(ctx, r.leftovers) })
+	return r.stopWorkers(ctx, patience)
+}
+
+// leftovers returns nil once etcd is empty, and the history has seen it get there.
+func (r *run) leftovers(ctx context.Context, member *clientv3.Client) error {
+	leases, err := member.Leases(ctx)
+	if err != nil {
+		return err
+	}
+	keys, err := member.Get(ctx, "/", clientv3.WithPrefix())
+	if err != nil {
+		return err
+	}
+	if len(leases.Leases) > 0 || len(keys.Kvs) > 0 || r.observer.seen() < keys.Header.Revision {
+		return fmt.Errorf("with the workers idle, etcd still has the leases %x and the keys %v", leases.Leases, keys.Kvs)
+	}
+	return nil
+}
+
+// expect fails the run unless condition returns nil in time.
+func (r *run) expect(ctx context.Context, patience time.Duration, condition func(context.Context) error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	for err := condition(ctx); err != nil; err = condition(ctx) {
+		if !sleep(ctx, 100*time.Millisecond) {
+			r.findings.Failf(check.Recovery, "after %v: %v", patience, err)
+			return
+		}
+	}
+}
+
+// sleep reports whether ctx lasted.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+	return ctx.Err() == nil
+}

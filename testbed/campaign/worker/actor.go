@@ -1,0 +1,245 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/testbed/campaign/history"
+)
+
+// An actor is one of the goroutines that share a worker's Client.
+type actor struct {
+	*worker
+	rng      *rand.Rand
+	finished history.Grant // the latest that it has tried to release
+}
+
+// run takes a turn on each tick. A worker's actors tick together, which gives the Client requests to combine.
+func (a *actor) run(ctx context.Context, start time.Time) {
+	const tick = 500 * time.Millisecond
+	for sleep(ctx, tick-time.Since(start)%tick) {
+		client := a.client.Load()
+		switch n := a.rng.IntN(20); {
+		case n < 6:
+			a.hold(a.acquire(history.OpTryAcquire, client.TryAcquire))
+		case n < 9:
+			a.hold(a.acquire(history.OpAcquire, client.Acquire))
+		case n < 12:
+			a.do(client)
+		case n < 14:
+			a.detach(client, a.acquire(history.OpTryAcquire, client.TryAcquire))
+		case n < 16:
+			g, ok, err := a.resource.Take()
+			if must(err); ok {
+				a.holdGrant(client, g, time.Time{})
+			}
+		case n < 17:
+			a.inspect(client)
+		case n < 18:
+			a.list(client)
+		case a.finished.Token == 0:
+		case n < 19: // by now the name may well have a new holder, with the same identity
+			a.release(client, a.finished)
+		default:
+			a.renew(client, a.finished)
+		}
+	}
+}
+
+// patience returns how long a call may take. One in six is so short that it often ends with a request in flight.
+func (a *actor) patience() time.Duration {
+	if a.rng.IntN(6) == 0 {
+		return 200 * time.Microsecond << a.rng.IntN(8)
+	}
+	return between(a.rng, 200*time.Millisecond, 7*time.Second)
+}
+
+func (a *actor) context() (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.Background(), a.patience())
+}
+
+func (a *actor) pickName() string { return fmt.Sprintf("lock-%d", a.rng.IntN(a.names)) }
+
+func (a *actor) wish() (history.Grant, []etcdlock.Option) {
+	if a.rng.IntN(3) == 0 {
+		return history.Grant{Name: a.pickName(), Holder: sharedHolder}, nil
+	}
+	g := history.Grant{Name: a.pickName(), Holder: a.newID()}
+	return g, []etcdlock.Option{etcdlock.WithHolder(g.Holder)}
+}
+
+// acquire returns nil if it got no lock.
+func (a *actor) acquire(op history.Op, f func(context.Context, string, ...etcdlock.Option) (*etcdlock.Lock, error)) *etcdlock.Lock {
+	ctx, cancel := a.context()
+	defer cancel()
+	g, opts := a.wish()
+	c := a.call(ctx, op, g)
+	lock, err := f(ctx, g.Name, opts...)
+	if err == nil {
+		c.ret.Grant = history.Grant(lock.Grant())
+	}
+	c.end(err)
+	return lock
+}
+
+func (a *actor) hold(lock *etcdlock.Lock) {
+	if lock == nil {
+		return
+	}
+	g, lost := history.Grant(lock.Grant()), false
+	a.update(g, func() {
+		asked := history.Now()
+		if lock.Err() != nil {
+			lost = true
+			return
+		}
+		if lost {
+			a.bugf("%v is held again after its loss", g)
+		}
+		a.log.Add(history.Event{Kind: history.Belief, Grant: g, Start: asked, Until: history.TimeOf(lock.ValidUntil())})
+	})
+	a.releaseLock(lock)
+}
+
+func (a *actor) releaseLock(lock *etcdlock.Lock) {
+	ctx, cancel := a.context()
+	defer cancel()
+	a.finished = history.Grant(lock.Grant())
+	lost := errors.Is(lock.Err(), etcdlock.ErrLost)
+	if a.call(ctx, history.OpRelease, a.finished).end(lock.Release(ctx)) && lost {
+		a.bugf("Release kept quiet about the loss of %v", a.finished)
+	}
+}
+
+func (a *actor) do(client *etcdlock.Client) {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	giveUp := time.AfterFunc(a.patience(), cancel)
+	g, opts := a.wish()
+	c := a.call(ctx, history.OpDo, g)
+	lost := false
+	err := client.Do(ctx, g.Name, func(held context.Context, token etcdlock.Token) error {
+		giveUp.Stop()
+		g.Token = token
+		c.ret.Grant = g
+		c.end(nil)
+		a.update(g, func() {
+			if asked := history.Now(); a.pulse.running() && held.Err() == nil {
+				a.log.Add(history.Event{Kind: history.Belief, Grant: g, Start: asked})
+			}
+		})
+		lost, a.finished = errors.Is(context.Cause(held), etcdlock.ErrLost), g
+		c = a.call(ctx, history.OpDoEnd, g)
+		return nil
+	}, opts...)
+	if c.end(err) && lost {
+		a.bugf("Do kept quiet about the loss of %v", g)
+	}
+}
+
+// detach hands half of its grants on, to whichever worker takes them.
+func (a *actor) detach(client *etcdlock.Client, lock *etcdlock.Lock) {
+	if lock == nil {
+		return
+	}
+	g := history.Grant(lock.Grant())
+	c := a.call(context.Background(), history.OpDetach, g)
+	validUntil, err := lock.Detach()
+	if !c.end(err) {
+		a.releaseLock(lock)
+		return
+	}
+	if a.rng.IntN(2) == 0 {
+		taken, err := a.resource.Offer(g)
+		if must(err); taken {
+			return
+		}
+	}
+	a.holdGrant(client, g, validUntil)
+}
+
+func (a *actor) holdGrant(client *etcdlock.Client, g history.Grant, validUntil time.Time) {
+	a.update(g, func() {
+		if time.Until(validUntil) < a.ttl*4/5 {
+			if until, ok := a.renew(client, g); ok {
+				validUntil = until
+			}
+		}
+		if asked := history.Now(); time.Now().Before(validUntil) {
+			a.log.Add(history.Event{
+				Kind: history.Belief, Op: history.OpDetach, Grant: g, Start: asked, Until: history.TimeOf(validUntil),
+			})
+		}
+	})
+	a.finished = g
+	a.release(client, g)
+}
+
+func (a *actor) renew(client *etcdlock.Client, g history.Grant) (validUntil time.Time, ok bool) {
+	ctx, cancel := a.context()
+	defer cancel()
+	c := a.call(ctx, history.OpRenew, g)
+	validUntil, err := client.Renew(ctx, etcdlock.Grant(g))
+	return validUntil, c.end(err)
+}
+
+func (a *actor) release(client *etcdlock.Client, g history.Grant) {
+	ctx, cancel := a.context()
+	defer cancel()
+	a.call(ctx, history.OpReleaseGrant, g).end(client.Release(ctx, etcdlock.Grant(g)))
+}
+
+func (a *actor) inspect(client *etcdlock.Client) {
+	ctx, cancel := a.context()
+	defer cancel()
+	name := a.pickName()
+	c := a.call(ctx, history.OpInspect, history.Grant{Name: name})
+	record, err := client.Inspect(ctx, name)
+	c.ret.Grant = history.Grant(record.Grant)
+	c.end(err)
+}
+
+func (a *actor) list(client *etcdlock.Client) {
+	ctx, cancel := a.context()
+	defer cancel()
+	c := a.call(ctx, history.OpList, history.Grant{})
+	for g, err := range client.List(ctx) {
+		if err != nil {
+			c.end(err)
+			return
+		}
+		c.ret.Listed = append(c.ret.Listed, history.Grant(g))
+	}
+	c.end(nil)
+}
+
+// update reads, pauses and writes back, and calls sample all through the pause. It writes even when the lock is known
+// to be lost: a pause could come just after any check, so that is the case which the fence must stand.
+func (a *actor) update(g history.Grant, sample func()) {
+	const sampleEvery = 50 * time.Millisecond
+	parent, ok, err := a.resource.Read(g)
+	if must(err); !ok {
+		return
+	}
+	end := time.Now().Add(a.pause())
+	for sample(); time.Now().Before(end); sample() {
+		time.Sleep(min(sampleEvery, time.Until(end)))
+	}
+	id := a.newID()
+	ok, err = a.resource.Write(g, id, parent)
+	if must(err); ok {
+		a.log.Add(history.Event{Kind: history.Acked, ID: id, Grant: g})
+	}
+}
+
+// pause is mostly short. A few need renewals, and those fill over half of the time that locks are held, at any TTL.
+func (a *actor) pause() time.Duration {
+	if between(a.rng, 0, a.ttl) < 150*time.Millisecond {
+		return between(a.rng, a.ttl*2/5, a.ttl*7/5)
+	}
+	return between(a.rng, 5*time.Millisecond, 150*time.Millisecond)
+}
