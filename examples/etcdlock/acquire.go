@@ -1,0 +1,94 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/etcdlock/etcdlock"
+)
+
+var errNoHolder = usage("want --holder, the same for acquire, renew and release")
+
+func acquireCommand(s *settings) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "acquire [flags] NAME",
+		Short: "Take a lock for one lease, and print its token",
+		Args:  exactArgs(1),
+	}
+	patience := newPatience(cmd)
+	cmd.RunE = func(_ *cobra.Command, args []string) error {
+		if s.holder == "" {
+			return errNoHolder
+		}
+		return s.withClient(etcdlock.Config{}, func(ctx context.Context, client *etcdlock.Client) error {
+			lock, err := patience.acquire(ctx, client, args[0])
+			if err != nil {
+				return err
+			}
+			defer lock.Release(ctx) //nolint:errcheck // only for a token that was not handed over; the lease backs it up
+			if _, err := fmt.Println(lock.Token()); err != nil {
+				return err
+			}
+			_, err = lock.Detach()
+			return err
+		})
+	}
+	return cmd
+}
+
+func renewCommand(s *settings) *cobra.Command {
+	return &cobra.Command{
+		Use:   "renew [flags] NAME TOKEN",
+		Short: "Start a lock's lease again",
+		Args:  exactArgs(2),
+		RunE: func(_ *cobra.Command, args []string) error {
+			if s.holder == "" {
+				return errNoHolder
+			}
+			token, err := etcdlock.ParseToken(args[1])
+			if err != nil {
+				return err
+			}
+			return s.withClient(etcdlock.Config{}, func(ctx context.Context, client *etcdlock.Client) error {
+				_, err := client.Renew(ctx, etcdlock.Grant{Name: args[0], Holder: s.holder, Token: token})
+				return err
+			})
+		},
+	}
+}
+
+func releaseCommand(s *settings) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "release [flags] NAME TOKEN",
+		Short: "Free the grant that has this token",
+		Args:  exactArgs(2),
+	}
+	force := cmd.Flags().Bool("force", false, "in place of --holder: free the grant whoever holds it")
+	cmd.RunE = func(_ *cobra.Command, args []string) error {
+		if *force == (s.holder != "") {
+			return usage("want either --holder, the same as for acquire, or --force")
+		}
+		token, err := etcdlock.ParseToken(args[1])
+		if err != nil {
+			return err
+		}
+		return s.withClient(etcdlock.Config{}, func(ctx context.Context, client *etcdlock.Client) error {
+			grant := etcdlock.Grant{Name: args[0], Holder: s.holder, Token: token}
+			if *force {
+				// Only the holder is taken from the record. The token stays the operator's, so a later grant is safe.
+				found, err := client.Inspect(ctx, grant.Name)
+				if errors.Is(err, etcdlock.ErrNotHeld) {
+					return &exitError{exitLost, err}
+				} else if err != nil {
+					return err
+				}
+				grant.Holder = found.Grant.Holder
+			}
+			return client.Release(ctx, grant)
+		})
+	}
+	return cmd
+}

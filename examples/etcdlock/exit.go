@@ -1,0 +1,59 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/etcdlock/etcdlock"
+)
+
+// Scripts depend on these. Those below 126 are from sysexits.h, and the rest are the shell's.
+const (
+	exitUsage       = 64
+	exitUnavailable = 69
+	exitOther       = 70
+	exitHeld        = 75
+	exitLost        = 76
+	exitDenied      = 77
+	exitCannotRun   = 126
+	exitNotFound    = 127
+	exitSignal      = 128 // plus the signal's number
+	exitInterrupted = exitSignal + int(syscall.SIGINT)
+)
+
+// exitError ends the program with a code. The cause, if there is one, is printed.
+type exitError struct {
+	code  int
+	cause error
+}
+
+func (e *exitError) Error() string { return fmt.Sprintf("exit %d: %v", e.code, e.cause) }
+
+func usage(format string, args ...any) error {
+	return &exitError{exitUsage, fmt.Errorf(format, args...)}
+}
+
+func classify(err error) *exitError {
+	if exit, ok := errors.AsType[*exitError](err); ok {
+		return exit
+	}
+	code := exitOther
+	switch {
+	case errors.Is(err, etcdlock.ErrInvalid):
+		code = exitUsage
+	case errors.Is(err, etcdlock.ErrLost): // first, because an outage can be the reason for a loss
+		code = exitLost
+	case errors.Is(err, etcdlock.ErrUnavailable):
+		code = exitUnavailable
+	case errors.Is(err, etcdlock.ErrHeld):
+		code = exitHeld
+	case errors.Is(err, rpctypes.ErrAuthFailed), errors.Is(err, rpctypes.ErrPermissionDenied):
+		code = exitDenied
+	case errors.Is(err, rpctypes.ErrUserEmpty):
+		code, err = exitDenied, fmt.Errorf("%w; this etcd wants --user", err)
+	}
+	return &exitError{code, err}
+}

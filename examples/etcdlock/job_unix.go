@@ -1,0 +1,217 @@
+//go:build linux || darwin
+
+package main
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+)
+
+type jobSpec struct {
+	Command   []string
+	Env       map[string]string
+	KillAfter time.Duration
+}
+
+// job is the guard's state. Its times are on sharedClock.
+//
+// One goroutine both reaps and signals, and it looks for the group's end after each reaping. A group's number is not
+// reused while a member is left, so no signal goes to a stranger who has since been given it.
+type job struct {
+	spec      *jobSpec
+	terminal  *terminal
+	deadline  time.Duration // nothing may run after this
+	killAt    time.Duration // set once the job is being stopped
+	group     int           // the command's pid, once it has started
+	exited    bool          // the command has, though what it started may not have
+	groupGone bool
+	result    report
+}
+
+func newJob() *job {
+	adoptOrphans()
+	return &job{terminal: openTerminal()}
+}
+
+// step takes an order, which may be empty, and does what is due. It reports whether the job is over.
+func (j *job) step(o order) (over bool) {
+	j.deadline = max(j.deadline, o.Deadline)
+	if o.Start != nil {
+		j.spec = o.Start
+	}
+	shutdown := slices.Contains(shutdownSignals, os.Signal(o.Signal))
+	if j.group == 0 {
+		switch {
+		case o.Stop:
+			return true
+		case shutdown:
+			j.result.Code = exitSignal + int(o.Signal)
+			return true
+		case j.spec == nil || sharedClock() >= j.termAt(): // a grant that was slow to arrive waits for a renewal
+			return false
+		}
+		return !j.start()
+	}
+
+	j.reap()
+	if j.killAt == 0 && (o.Stop || j.exited || sharedClock() >= j.termAt()) {
+		j.result.Expired = sharedClock() >= j.termAt()
+		j.killAt = min(sharedClock()+j.spec.KillAfter, j.deadline)
+		if sharedClock() < j.deadline {
+			j.signalAll(syscall.SIGTERM, syscall.SIGCONT) // a stopped process could not act on TERM
+		}
+	}
+	killing := j.killAt != 0 && sharedClock() >= j.killAt
+	switch {
+	case killing:
+		j.signalAll(syscall.SIGKILL)
+	case o.Signal == syscall.SIGCONT:
+		j.terminal.resume(j.group)
+		j.signal(syscall.SIGCONT)
+	case shutdown:
+		j.terminal.forwarded = o.Signal
+		j.signal(o.Signal, syscall.SIGCONT)
+	case o.Signal != 0:
+		j.signal(o.Signal)
+	}
+
+	if !j.exited {
+		return false
+	}
+	// A zombie that its parent never reaps keeps the group in being. A search can tell it from the living, but can miss
+	// a child that is forked meanwhile, so it counts only after KILL.
+	inGroup, strays := survivors(j.group)
+	if len(strays) > 0 || !j.groupGone && (inGroup || !killing) {
+		return false
+	}
+	j.terminal.finish()
+	return true
+}
+
+func (j *job) termAt() time.Duration { return j.deadline - j.spec.KillAfter }
+
+// untilNextStep is short even when nothing is due, because Go's timers do not count the time that a machine sleeps.
+func (j *job) untilNextStep() time.Duration {
+	if j.killAt != 0 {
+		return 10 * time.Millisecond
+	}
+	return min(j.termAt()-sharedClock(), 100*time.Millisecond)
+}
+
+func (j *job) start() bool {
+	err := j.spawn()
+	if err == nil {
+		j.result.Started = true
+		return true
+	}
+	j.result.Code = exitCannotRun
+	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
+		j.result.Code = exitNotFound
+	}
+	j.result.Problem = fmt.Sprintf("cannot run %q: %v", j.spec.Command[0], err)
+	j.terminal.finish()
+	return false
+}
+
+// spawn starts the command as execvp(3) would, at the head of a new process group.
+func (j *job) spawn() (err error) {
+	for name, value := range j.spec.Env {
+		if err := os.Setenv(name, value); err != nil {
+			return err
+		}
+	}
+	argv := j.spec.Command
+	path, err := lookPath(argv[0])
+	if err != nil {
+		return err
+	}
+	attr := &syscall.ProcAttr{Env: os.Environ(), Files: []uintptr{0, 1, 2}, Sys: jobAttr()}
+	j.terminal.offer(attr.Sys)
+	j.group, err = syscall.ForkExec(path, argv, attr)
+	if errors.Is(err, syscall.ENOEXEC) && isText(path) { // a script without "#!"
+		j.group, err = syscall.ForkExec("/bin/sh", append([]string{"sh", "--", path}, argv[1:]...), attr)
+	}
+	return err
+}
+
+// lookPath follows the shell where exec.LookPath does not: "." counts if it is in PATH, and a file that lacks only
+// the permission is an error of its own.
+func lookPath(name string) (string, error) {
+	if strings.Contains(name, "/") {
+		return name, nil
+	}
+	if path, err := exec.LookPath(name); err == nil || errors.Is(err, exec.ErrDot) {
+		return path, nil
+	}
+	for dir := range strings.SplitSeq(os.Getenv("PATH"), ":") {
+		if info, err := os.Stat(filepath.Join(dir, name)); err == nil && !info.IsDir() {
+			return "", syscall.EACCES
+		}
+	}
+	return "", exec.ErrNotFound
+}
+
+func isText(path string) bool {
+	file, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	head := make([]byte, 128)
+	n, _ := file.Read(head)
+	return !bytes.Contains(head[:n], []byte{0})
+}
+
+func (j *job) reap() {
+	for {
+		var status syscall.WaitStatus
+		pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG|syscall.WUNTRACED, nil)
+		if err != nil || pid == 0 {
+			break
+		}
+		switch {
+		case pid != j.group || j.exited: // an adopted orphan
+		case status.Exited():
+			j.exited, j.result.Code = true, status.ExitStatus()
+		case status.Signaled():
+			j.exited, j.result.Code = true, exitSignal+int(status.Signal())
+			j.terminal.diedOf = status.Signal()
+		case j.killAt == 0 && j.terminal.stopped(j.group, status.StopSignal()):
+			j.signal(syscall.SIGCONT)
+		}
+	}
+	j.groupGone = j.groupGone || j.exited && groupIsEmpty(j.group)
+}
+
+func (j *job) signal(signals ...syscall.Signal) {
+	if !j.groupGone {
+		kill(-j.group, signals...)
+	}
+}
+
+// signalAll also reaches what has moved to another group, as timeout(1) and an interactive shell's commands do.
+func (j *job) signalAll(signals ...syscall.Signal) {
+	j.signal(signals...)
+	_, strays := survivors(j.group)
+	for _, pid := range strays {
+		kill(pid, signals...)
+	}
+}
+
+// kill ignores errors: the target is gone already, or is another user's and can only be waited for.
+func kill(target int, signals ...syscall.Signal) {
+	for _, sig := range signals {
+		_ = syscall.Kill(target, sig)
+	}
+}
+
+func groupIsEmpty(group int) bool { return errors.Is(syscall.Kill(-group, 0), syscall.ESRCH) }

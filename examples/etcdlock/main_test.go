@@ -1,0 +1,106 @@
+//go:build linux || darwin
+
+package main
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/etcdlock/etcdlock/etcdtest"
+)
+
+var (
+	binary  string            // the real program, with the race detector if the tests have it
+	cluster *etcdtest.Cluster // shared by the tests that need no server of their own
+)
+
+func TestMain(m *testing.M) {
+	// These tests spend their time waiting for leases, so the number of cores is the wrong default.
+	if err := flag.Set("test.parallel", "8"); err != nil {
+		panic(err)
+	}
+	code, err := runTests(m)
+	if err == nil && code == 0 {
+		err = goleak.Find()
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		code = 1
+	}
+	os.Exit(code)
+}
+
+func runTests(m *testing.M) (int, error) {
+	dir, err := os.MkdirTemp("", "etcdlock-cli")
+	if err != nil {
+		return 0, err
+	}
+	defer os.RemoveAll(dir)
+	binary = filepath.Join(dir, "etcdlock")
+	info, _ := debug.ReadBuildInfo()
+	race := slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+	build := exec.Command("go", "build", fmt.Sprint("-race=", race), "-buildvcs=false", "-ldflags=-w", "-o", binary, ".")
+	if output, err := build.CombinedOutput(); err != nil {
+		return 0, fmt.Errorf("%w: %s", err, output)
+	}
+	if cluster, err = etcdtest.Start(); err != nil {
+		return 0, err
+	}
+	defer cluster.Close()
+	return m.Run(), nil
+}
+
+// environment has nothing of the developer's ETCDCTL_ variables, and always names endpoints, so that no test can
+// reach an etcd on the default port.
+func environment(endpoints []string) []string {
+	return []string{
+		"PATH=" + filepath.Dir(binary) + ":" + os.Getenv("PATH"),
+		"ETCDCTL_ENDPOINTS=" + strings.Join(endpoints, ","),
+		"GORACE=atexit_sleep_ms=0",
+	}
+}
+
+// patient is an upper bound for what should take moments.
+const patient = 30 * time.Second
+
+func patiently(t *testing.T) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), patient)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+func eventually(t *testing.T, what string, done func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(patient); !done(); time.Sleep(5 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("timed out waiting for %s", what)
+		}
+	}
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestTheProgramLinksNoServer(t *testing.T) {
+	t.Parallel()
+	modules, err := exec.Command("go", "version", "-m", binary).Output()
+	check(t, err)
+	if text := string(modules); !strings.Contains(text, "etcd/client/v3") || strings.Contains(text, "etcd/server") {
+		t.Errorf("want etcd's client and not its server:\n%s", text)
+	}
+}
