@@ -1,0 +1,160 @@
+package main
+
+import (
+	"encoding/xml"
+	"errors"
+	"io"
+	"math"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+)
+
+func TestMain(m *testing.M) {
+	holdIfChild()
+	goleak.VerifyTestMain(m)
+}
+
+func wantMatches(t *testing.T, text string, patterns ...string) {
+	t.Helper()
+	for _, pattern := range patterns {
+		if !regexp.MustCompile(pattern).MatchString(text) {
+			t.Errorf("no %q in:\n%s", pattern, text)
+		}
+	}
+}
+
+func TestEachPartRunsAndReports(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		command string
+		err     error
+		want    []string
+	}{
+		{"-rounds 1 -round 50ms", nil, []string{"etcd v3.7.4: 1 member", "256 callers", "Raw put", "32 clients, Mutex"}},
+		{"hold -locks 20 -periods 1 -ttl 3s", nil, []string{`\| 20 \| 0 \|.* [1-9][\d.]* s \|\n`}},
+		{"soak -cycles 500 -callers 8", errTooShort, []string{"retention=30s", "500 cycles without an error"}},
+		{"latency -round 300ms -rates 100 -callers 4", nil, []string{"3 members", `\| 100 \| \d\d \|`, `\| 4 \| \d`}},
+	} {
+		t.Run(c.command, func(t *testing.T) {
+			t.Parallel()
+			var out strings.Builder
+			if err := run(t.Context(), strings.Fields(c.command), &out, t.Output()); !errors.Is(err, c.err) {
+				t.Errorf("got %v, want %v", err, c.err)
+			}
+			wantMatches(t, out.String(), c.want...)
+		})
+	}
+}
+
+func TestOneRowCanBeProfiledAlone(t *testing.T) {
+	t.Parallel()
+	var out strings.Builder
+	profile := filepath.Join(t.TempDir(), "cpu")
+	args := append(strings.Fields("-rows hot2 -ours -rounds 2 -round 50ms -cpuprofile"), profile)
+	if err := run(t.Context(), args, &out, t.Output()); err != nil {
+		t.Fatal(err)
+	}
+	if got := out.String(); strings.Count(got, "clients, ") != 1 {
+		t.Errorf("want one side of one row, got:\n%s", got)
+	}
+	if data, err := os.ReadFile(profile); len(data) == 0 {
+		t.Errorf("no profile: %v", err)
+	}
+}
+
+func TestBadArgumentsAreRefused(t *testing.T) {
+	t.Parallel()
+	for command, want := range map[string]string{
+		"tabel": "unknown part", "-rounds 0": "above zero", "-round -1s": "above zero", "-rows cycle": "no row",
+		"-rows (": "-rows", "-rounds 1 soak": "before the flags", "hold -locks 1,x": "above zero",
+		"-etcd v2": "unknown etcd version", "-members 2": "1 or 3", "-ours -svg x": "leaves none",
+	} {
+		err := run(t.Context(), strings.Fields(command), io.Discard, io.Discard)
+		if err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %q", command, err, want)
+		}
+	}
+}
+
+func TestALockThatExcludesNobodyIsCaught(t *testing.T) {
+	t.Parallel()
+	e := &env{settings: settings{members: 1}, out: io.Discard}
+	if err := e.start(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	defer e.cluster.Close()
+	for name, work := range map[string]workload{"hot": hot, "refusals": refusals(1)} {
+		if _, err := e.measure(t.Context(), raw, work, 8, time.Minute); !errors.Is(err, errTwoHolders) {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+}
+
+func TestTheTableAddsUp(t *testing.T) {
+	t.Parallel()
+	var latencies []time.Duration
+	for ms := 200; ms > 0; ms-- {
+		latencies = append(latencies, time.Duration(ms)*time.Millisecond)
+	}
+	rows := []row{{title: "a<b", n: 2, goal: 4, shareGoal: 0.5, outcomes: map[side]series{
+		ours: {
+			{seconds: 1, steps: []int{100, 900}, handovers: 200, entries: 3000, latencies: latencies[:150]},
+			{seconds: 1, steps: []int{4000, 4000}, handovers: 4300, entries: 30000},
+			{seconds: 2, steps: []int{1900, 4100}, handovers: 3000, entries: 12000, latencies: latencies[150:]},
+		},
+		mutex: {{seconds: 1, steps: []int{400, 400}}, {seconds: 1, steps: []int{600, 600}}},
+	}}}
+	var out strings.Builder
+	new(table).report(&env{out: &out}, rows)
+	reportHot(&env{out: &out}, rows)
+	wantMatches(t, out.String(),
+		regexp.QuoteMeta("| 3,000 (1,000–8,000) | 1,000 (800–1,200) | 100.00 / 198.00 |"),
+		regexp.QuoteMeta("| 3.00 | 4 | **missed** |"),
+		regexp.QuoteMeta("| 2 clients, etcdlock | 3,750 | 1,875 | 3.0 | 6.0 | 0.80 | 0.20 | 0.5, **missed** |"))
+
+	var svg struct {
+		Text []string `xml:"text"`
+	}
+	if err := xml.Unmarshal(chart(rows), &svg); err != nil {
+		t.Fatal(err)
+	}
+	wantMatches(t, strings.Join(svg.Text, ";"), "a<b;3.00×;goal 4")
+}
+
+func TestTheSoakTellsGrowthFromWarmUpAndNoise(t *testing.T) {
+	t.Parallel()
+	for want, leak := range map[string]func(*sample, float64){
+		"":           func(*sample, float64) {},
+		"heap":       func(m *sample, i float64) { m.heap += i / 20 },
+		"Goroutines": func(m *sample, i float64) { m.goroutines += 3 * i },
+		"Leases":     func(m *sample, i float64) { m.leases += 10 * i },
+		"Database":   func(m *sample, i float64) { m.database += 3 * i },
+	} {
+		samples := make([]sample, 100)
+		for i := range samples {
+			level := min(float64(i)/20, 1) * (1 + float64(i%4)/10)
+			samples[i] = sample{
+				at:   time.Duration(i) * time.Second,
+				heap: 4 * level, goroutines: 300 * level, leases: 1000 * level, database: 300 * level,
+			}
+			leak(&samples[i], float64(i))
+		}
+		err := judge(&env{out: io.Discard}, samples, 20*time.Second)
+		if (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
+			t.Errorf("leak %q: got %v", want, err)
+		}
+	}
+}
+
+func TestArrivalsComeAtTheRateAsked(t *testing.T) {
+	t.Parallel()
+	if n := len(arrivals(116, 1000*time.Second)); math.Abs(float64(n)-116_000) > 1160 {
+		t.Errorf("got %d arrivals in 1,000 s at 116 a second", n)
+	}
+}

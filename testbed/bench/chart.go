@@ -1,0 +1,63 @@
+package main
+
+import (
+	"bytes"
+	"fmt"
+	"html"
+	"math"
+)
+
+// chart draws each row's ratio as a bar from 1, on a logarithmic scale, so that half and double look equally far. It
+// brings its own background: an SVG in an <img> cannot tell the colour of the page.
+func chart(rows []row) []byte {
+	const width, left, right, top, pitch = 760, 250, 620, 76, 30
+	const ink, faint, met, missed = "#1f2328", "#d1d9e0", "#0969da", "#d4760a"
+	low, high := -1.0, 1.0 // powers of two
+	for _, r := range rows {
+		if ratio := r.ratio(); ratio > 0 && !math.IsInf(ratio, 0) {
+			low = min(low, math.Floor(math.Log2(ratio)))
+			high = max(high, math.Ceil(math.Log2(max(ratio, r.goal))))
+		}
+	}
+	x := func(ratio float64) float64 {
+		return left + (right-left)*min(max((math.Log2(ratio)-low)/(high-low), 0), 1)
+	}
+	bottom := top + pitch*len(rows)
+
+	var b bytes.Buffer
+	put := func(format string, args ...any) { fmt.Fprintf(&b, format+"\n", args...) }
+	text := func(x float64, y int, attributes, s string) {
+		put(`<text x="%.1f" y="%d" %s>%s</text>`, x, y, attributes, html.EscapeString(s))
+	}
+	upright := func(x float64, y, length int, colour string, thickness int) {
+		put(`<path d="M%.1f %dv%d" stroke="%s" stroke-width="%d"/>`, x, y, length, colour, thickness)
+	}
+	const title = "etcdlock's rate as a multiple of concurrency.Mutex's"
+	put(`<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" viewBox="0 0 %[1]d %[2]d" role="img"`+
+		` font-family="system-ui, sans-serif" font-size="13" fill="%s">`, width, bottom+36, ink)
+	put(`<title>%s</title>`, title)
+	put(`<rect x="0.5" y="0.5" width="%d" height="%d" rx="6" fill="#fff" stroke="%s"/>`, width-1, bottom+35, faint)
+	text(20, 32, `font-size="16" font-weight="600"`, title)
+	text(20, 54, `fill="#59636e"`, "Further right is faster. A black mark is the goal; an orange bar misses it.")
+	for power := low; power <= high; power++ {
+		ratio := math.Exp2(power)
+		upright(x(ratio), top, bottom-top, faint, 1)
+		text(x(ratio), bottom+18, `text-anchor="middle"`, fixed(ratio, -1)+"×")
+	}
+	upright(x(1), top, bottom-top, "#59636e", 1)
+	for i, r := range rows {
+		y, colour := top+pitch*i, met
+		if r.ratio() < r.goal {
+			colour = missed
+		}
+		text(left-12, y+20, `text-anchor="end"`, r.title)
+		put(`<path d="M%.1f %dH%.1f" stroke="%s" stroke-width="16"/>`, x(1), y+15, x(r.ratio()), colour)
+		text(right+60, y+20, `text-anchor="end" font-weight="600"`, fixed(r.ratio(), 2)+"×")
+		if r.goal > 0 {
+			upright(x(r.goal), y+3, 24, ink, 3)
+			text(right+68, y+20, `fill="#59636e"`, "goal "+fixed(r.goal, -1))
+		}
+	}
+	put(`</svg>`)
+	return b.Bytes()
+}

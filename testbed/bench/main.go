@@ -1,0 +1,134 @@
+// Bench measures etcdlock against real etcd processes, which it starts on loopback, and prints Markdown.
+//
+//	go run ./bench [table] [flags]   rates beside etcd's concurrency.Mutex, and the goals
+//	go run ./bench hold [flags]      what holding many locks costs, and how soon they are free after a kill
+//	go run ./bench soak [flags]      whether anything grows over a day's load
+//	go run ./bench latency [flags]   latency at a given load, and the ceiling, on three members
+//
+// Each part lists its flags for -h. A missed speed goal is printed as such. Only a fault makes the command fail: an
+// error, two holders, a lost lock, or growth in the soak.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"runtime/pprof"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/etcdlock/etcdlock/testbed/cluster"
+)
+
+// A part is one subcommand.
+type part interface {
+	// flags declares its flags, and may change the defaults of the shared ones.
+	flags(*flag.FlagSet, *settings)
+	run(context.Context, *env) error
+}
+
+// settings are the flags that all parts share.
+type settings struct {
+	version string
+	members int
+	profile string
+}
+
+func main() {
+	holdIfChild()
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	err := run(ctx, os.Args[1:], os.Stdout, os.Stderr)
+	stop()
+	if err != nil && !errors.Is(err, flag.ErrHelp) {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+}
+
+func run(ctx context.Context, args []string, out, log io.Writer) error {
+	e := &env{settings: settings{members: 1}, out: out, log: log, command: strings.Join(args, " ")}
+	name := "table"
+	if len(args) > 0 && !strings.HasPrefix(args[0], "-") {
+		name, args = args[0], args[1:]
+	}
+	p, ok := map[string]part{"table": &table{}, "hold": &hold{}, "soak": &soak{}, "latency": &latency{}}[name]
+	if !ok {
+		return fmt.Errorf("unknown part %q: want table, hold, soak or latency", name)
+	}
+	fs := flag.NewFlagSet("bench [table|hold|soak|latency]; for "+name, flag.ContinueOnError)
+	fs.SetOutput(log)
+	p.flags(fs, &e.settings)
+	fs.StringVar(&e.version, "etcd", string(cluster.V37), fmt.Sprint("etcd `version`, one of ", cluster.Versions()))
+	fs.IntVar(&e.members, "members", e.members, "etcd members, 1 or 3")
+	fs.StringVar(&e.profile, "cpuprofile", "", "write the client's CPU profile to `file` (hold appends the count)")
+	if err := fs.Parse(args); err != nil {
+		return err
+	}
+	if fs.NArg() > 0 {
+		return fmt.Errorf("unexpected %q: the part comes before the flags", fs.Arg(0))
+	}
+	if err := checkPositive(fs); err != nil {
+		return err
+	}
+	err := p.run(ctx, e)
+	if e.cluster != nil {
+		err = errors.Join(err, e.cluster.Close())
+	}
+	return err
+}
+
+func checkPositive(fs *flag.FlagSet) (err error) {
+	fs.Visit(func(f *flag.Flag) {
+		getter, ok := f.Value.(flag.Getter)
+		if !ok {
+			return
+		}
+		n, isInt := getter.Get().(int)
+		d, isDuration := getter.Get().(time.Duration)
+		if isInt && n <= 0 || isDuration && d <= 0 {
+			err = fmt.Errorf("-%s must be above zero", f.Name)
+		}
+	})
+	return err
+}
+
+// counts is a flag that holds a list such as 64,256.
+type counts []int
+
+func (c *counts) String() string {
+	return strings.ReplaceAll(strings.Trim(fmt.Sprint(*c), "[]"), " ", ",")
+}
+
+func (c *counts) Set(list string) error {
+	*c = nil
+	for field := range strings.SplitSeq(list, ",") {
+		n, err := strconv.Atoi(field)
+		if err != nil || n <= 0 {
+			return errors.New("want numbers above zero, with commas between them")
+		}
+		*c = append(*c, n)
+	}
+	return nil
+}
+
+// profiled runs f under a CPU profile, unless path is empty.
+func profiled(path string, f func() error) error {
+	if path == "" {
+		return f()
+	}
+	file, err := os.Create(path)
+	if err != nil {
+		return err
+	}
+	if err = pprof.StartCPUProfile(file); err == nil {
+		err = f()
+		pprof.StopCPUProfile()
+	}
+	return errors.Join(err, file.Close())
+}

@@ -1,0 +1,112 @@
+package main
+
+import (
+	"context"
+	"errors"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/concurrency"
+
+	"github.com/etcdlock/etcdlock"
+)
+
+// A side is one of the implementations that are compared.
+type side string
+
+const (
+	ours  side = "etcdlock"
+	mutex side = "Mutex"
+	raw   side = "raw"
+)
+
+// step is one call, or one series of calls, to be timed.
+type step func(context.Context) error
+
+// A locker takes a lock and returns its release. Unless told to wait, it may fail with etcdlock.ErrHeld.
+type locker func(ctx context.Context, name string, wait bool) (release step, err error)
+
+// A client is one side's user of etcd, on a connection of its own.
+type client struct {
+	etcd  *clientv3.Client
+	locks *etcdlock.Client // on our side only
+	side  side
+}
+
+func connect(cfg clientv3.Config, s side) (*client, error) {
+	etcd, err := clientv3.New(cfg)
+	if err != nil {
+		return nil, err
+	}
+	c := &client{etcd: etcd, side: s}
+	if s == ours {
+		if c.locks, err = etcdlock.New(etcd, etcdlock.Config{}); err != nil {
+			etcd.Close()
+			return nil, err
+		}
+	}
+	return c, nil
+}
+
+// close ends the client's watches and keepalives. Its leases are left to env.tidy.
+func (c *client) close() {
+	if c.locks != nil {
+		c.locks.Close()
+	}
+	c.etcd.Close()
+}
+
+// locker returns a new contender. For Mutex that is a session, since two users of one session would share a key and
+// not exclude each other. Ours all share the one Client.
+func (c *client) locker(ctx context.Context) (locker, error) {
+	switch c.side {
+	case ours:
+		return c.lock, nil
+	case raw:
+		return c.put, nil
+	}
+	lease, err := c.etcd.Grant(ctx, 60) // NewSession's default, but with a context that ends
+	if err != nil {
+		return nil, err
+	}
+	session, err := concurrency.NewSession(c.etcd, concurrency.WithLease(lease.ID))
+	return func(ctx context.Context, name string, wait bool) (step, error) {
+		m := concurrency.NewMutex(session, "/mutex/"+name)
+		if wait {
+			return m.Unlock, m.Lock(ctx)
+		}
+		err := m.TryLock(ctx)
+		if errors.Is(err, concurrency.ErrLocked) {
+			err = etcdlock.ErrHeld
+		}
+		return m.Unlock, err
+	}, err
+}
+
+func (c *client) lock(ctx context.Context, name string, wait bool) (step, error) {
+	acquire := c.locks.TryAcquire
+	if wait {
+		acquire = c.locks.Acquire
+	}
+	l, err := acquire(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	return l.Release, nil
+}
+
+// put is no lock, but the two writes that any lock needs.
+func (c *client) put(ctx context.Context, name string, _ bool) (step, error) {
+	_, err := c.etcd.Put(ctx, "/raw/"+name, "")
+	return func(ctx context.Context) error {
+		_, err := c.etcd.Delete(ctx, "/raw/"+name)
+		return err
+	}, err
+}
+
+func (lock locker) cycle(ctx context.Context, name string) error {
+	release, err := lock(ctx, name, true)
+	if err != nil {
+		return err
+	}
+	return release(ctx)
+}
