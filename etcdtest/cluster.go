@@ -36,7 +36,7 @@ func WithMembers(n int) Option { return func(o *options) { o.members = n } }
 
 // WithConfig changes each member's configuration before it starts or restarts: the quota, MaxTxnOps, the auth
 // settings, the logger. Setting ClientTLSInfo or ClientAutoTLS makes the endpoints https://127.0.0.1:port; reach them
-// with [Cluster.NewClient]. The name, the directory and the URLs are the cluster's, and changes to them are ignored.
+// with [Cluster.NewClient]. Changes to the name, the directory and the client and peer URLs are ignored.
 func WithConfig(configure func(*embed.Config)) Option {
 	return func(o *options) { o.configure = append(o.configure, configure) }
 }
