@@ -50,11 +50,11 @@ func main() {
 func parse(args []string) (options, error) {
 	var opts options
 	flags := flag.NewFlagSet("campaign", flag.ContinueOnError)
-	seeds := flags.String("seeds", "1-6", "a seed or a range; each is one run, and they take the versions and profiles in turn")
+	seeds := flags.String("seeds", "1-6", "a seed or a range; each is one run, and picks its version and profile")
 	length := flags.Duration("duration", time.Minute, "how long each run is under faults")
 	versionList := flags.String("versions", "3.5,3.6,3.7", "etcd servers")
-	profileList := flags.String("profiles", "defaults,jepsen", "defaults: 10 s leases; jepsen: 2 s leases, and a pause every 5 s")
-	canFail := flags.Bool("can-fail", false, "in place of the campaign, show that its checks catch a missing fence and seeded defects")
+	profileList := flags.String("profiles", "defaults,jepsen", "defaults: 10 s leases; jepsen: 2 s, and a pause every 5 s")
+	canFail := flags.Bool("can-fail", false, "show that the checks catch a missing fence and seeded defects")
 	flags.IntVar(&opts.parallel, "parallel", 3, "how many runs go at once")
 	flags.StringVar(&opts.out, "out", "out", "the folder for the histories, logs and pictures of failed runs")
 	flags.BoolVar(&opts.keep, "keep", false, "keep those of the other runs too")

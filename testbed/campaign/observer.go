@@ -44,7 +44,8 @@ func startObserver(cfg clientv3.Config, log *history.Log) (*observer, error) {
 	ctx, stop := context.WithCancel(context.Background())
 	o := &observer{log: log, stop: stop, revision: 1, witnessed: map[int64]bool{}}
 	redial := backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1, MaxDelay: 100 * time.Millisecond}
-	cfg.DialOptions = []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: redial, MinConnectTimeout: time.Minute})}
+	cfg.DialOptions = append(cfg.DialOptions,
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: redial, MinConnectTimeout: time.Minute}))
 	for _, endpoint := range cfg.Endpoints {
 		one := cfg
 		one.Endpoints = []string{endpoint}
@@ -100,15 +101,17 @@ func (o *observer) record(ctx context.Context, events []*clientv3.Event) {
 		}
 		o.revision = kv.ModRevision
 		e := history.Event{Revision: kv.ModRevision, Lease: kv.Lease}
-		_, notWitness := fmt.Sscanf(string(kv.Key), witnessPrefix+"%d", &e.Lease)
+		_, err := fmt.Sscanf(string(kv.Key), witnessPrefix+"%d", &e.Lease) // a delete does not name its lease
+		isWitness := err == nil
 		_, name, _ := strings.Cut(strings.TrimPrefix(string(kv.Key), recordPrefix), "/")
 		switch {
-		case notWitness == nil && put:
+		case isWitness && put:
 			e.Kind = history.Witnessed
-		case notWitness == nil:
+		case isWitness:
 			e.Kind = history.LeaseEnd
 		case put:
-			e.Kind, e.Grant = history.Put, history.Grant{Name: name, Holder: string(kv.Value), Token: etcdlock.Token(kv.ModRevision)}
+			e.Kind = history.Put
+			e.Grant = history.Grant{Name: name, Holder: string(kv.Value), Token: etcdlock.Token(kv.ModRevision)}
 			if !o.witnessed[kv.Lease] {
 				o.witnessed[kv.Lease] = true
 				o.tasks.Go(func() { o.witness(ctx, kv.Lease) })

@@ -40,10 +40,12 @@ func (r result) String() string {
 		verdict = "caught"
 	}
 	var b strings.Builder
-	fmt.Fprintf(&b, "%-6s %v: %d grants, %d updates, %d lost, %d stale writes refused, overlaps %s\n",
-		verdict, r.plan, r.Grants, r.Acked, r.Lost, r.StaleWrites, overlaps(r.Counts))
+	fmt.Fprintf(&b, "%-6s %v: ", verdict, r.plan)
 	if r.err != nil {
-		fmt.Fprintf(&b, "       %v\n", r.err)
+		fmt.Fprintf(&b, "broke down: %v\n", r.err)
+	} else {
+		fmt.Fprintf(&b, "%d grants, %d updates, %d lost, %d stale writes refused, overlaps %s\n",
+			r.Grants, r.Acked, r.Lost, r.StaleWrites, overlaps(r.Counts))
 	}
 	byRule := map[check.Rule][]string{}
 	for _, f := range r.Failures {

@@ -79,7 +79,8 @@ func (r *run) perform(ctx context.Context) (err error) {
 		return err
 	}
 	defer closing(r.log.Close)
-	if r.cluster, err = cluster.Start(ctx, cluster.Config{Version: r.version, Members: members, Partitionable: true}); err != nil {
+	r.cluster, err = cluster.Start(ctx, cluster.Config{Version: r.version, Members: members, Partitionable: true})
+	if err != nil {
 		return err
 	}
 	defer closing(r.closeCluster)

@@ -179,7 +179,7 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.grant(210, second)
 			s.believe(300, 1900, first)
 		}},
-		"an overlap from a deadline counted from the reply": {broken: []Rule{Beliefs}, overlaps: [3]int{0, 0, 1}, then: func(s *story) {
+		"an overlap from a late deadline": {broken: []Rule{Beliefs}, overlaps: [3]int{0, 0, 1}, then: func(s *story) {
 			s.promise(700, 1700, first, 1)
 			s.endLease(2800, first)
 			s.grant(2900, second)

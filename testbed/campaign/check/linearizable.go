@@ -151,13 +151,12 @@ func (s steps) addCall(f *facts, c *call) {
 // claimsRemoval reports whether a release says that it removed the record itself. One that may have sent its delete
 // twice says only that the record is gone: it cannot tell its own first attempt from somebody else.
 func (f *facts) claimsRemoval(c *call) bool {
-	const beforeAnyResend = 100 * time.Millisecond
+	const beforeAnyResend = 50 * time.Millisecond // the library adds an attempt after 100 ms at the soonest
 	if c.Op != history.OpRelease && c.Op != history.OpReleaseGrant || c.ret.Outcome != history.OK {
 		return false
 	}
-	return c.ret.At.Sub(c.At) < beforeAnyResend && !slices.ContainsFunc(f.byKind[history.FailedTxn], func(e history.Event) bool {
-		return e.Process == c.Process && e.Start <= c.ret.At && e.At >= c.At
-	})
+	during := func(e history.Event) bool { return e.Process == c.Process && e.Start <= c.ret.At && e.At >= c.At }
+	return c.ret.At.Sub(c.At) < beforeAnyResend && !slices.ContainsFunc(f.byKind[history.FailedTxn], during)
 }
 
 // draw writes porcupine's picture, and says where.

@@ -31,7 +31,8 @@ func BuildWorker(ctx context.Context, dir string, d Defect, race bool) (string, 
 		return "", fmt.Errorf("seeding %q: %w", d, err)
 	}
 	program := filepath.Join(dir, "worker")
-	_, err = goCommand(ctx, "build", "-overlay", overlay, fmt.Sprint("-race=", race), "-o", program, library+"/testbed/campaign/worker")
+	_, err = goCommand(ctx, "build", "-overlay", overlay, fmt.Sprint("-race=", race), "-o", program,
+		library+"/testbed/campaign/worker")
 	return program, err
 }
 

@@ -72,7 +72,10 @@ const (
 
 // Ops returns every Op.
 func Ops() []Op {
-	return []Op{OpTryAcquire, OpAcquire, OpDo, OpDoEnd, OpRelease, OpDetach, OpRenew, OpReleaseGrant, OpInspect, OpList, OpClose}
+	return []Op{
+		OpTryAcquire, OpAcquire, OpDo, OpDoEnd, OpRelease, OpDetach,
+		OpRenew, OpReleaseGrant, OpInspect, OpList, OpClose,
+	}
 }
 
 // Acquires reports whether the call can create a record.

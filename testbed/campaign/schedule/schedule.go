@@ -55,7 +55,9 @@ func Mixed(pauseEvery time.Duration) []Lane {
 	if pauseEvery == 0 {
 		return append(lanes, Lane{Kinds: []Kind{KillWorker, FreezeWorker}, Gap: 5 * time.Second})
 	}
-	return append(lanes, Lane{Kinds: []Kind{KillWorker}, Gap: 12 * time.Second}, Lane{Kinds: []Kind{FreezeWorker}, Every: pauseEvery})
+	return append(lanes,
+		Lane{Kinds: []Kind{KillWorker}, Gap: 12 * time.Second},
+		Lane{Kinds: []Kind{FreezeWorker}, Every: pauseEvery})
 }
 
 // Provoking returns lanes that leave etcd alone, and so pack a short run with the faults that expose a careless client.

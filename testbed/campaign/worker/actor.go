@@ -72,8 +72,10 @@ func (a *actor) wish() (history.Grant, []etcdlock.Option) {
 	return g, []etcdlock.Option{etcdlock.WithHolder(g.Holder)}
 }
 
+type acquireFunc func(context.Context, string, ...etcdlock.Option) (*etcdlock.Lock, error)
+
 // acquire returns nil if it got no lock.
-func (a *actor) acquire(op history.Op, f func(context.Context, string, ...etcdlock.Option) (*etcdlock.Lock, error)) *etcdlock.Lock {
+func (a *actor) acquire(op history.Op, f acquireFunc) *etcdlock.Lock {
 	ctx, cancel := a.context()
 	defer cancel()
 	g, opts := a.wish()
