@@ -127,6 +127,8 @@ func running(pid int) bool {
 	return state != "" && state[0] != 'Z'
 }
 
+func stopped(pid int) bool { return strings.HasPrefix(processState(pid), "T") }
+
 func processState(pid int) string {
 	if stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid)); err == nil {
 		return string(stat[bytes.LastIndexByte(stat, ')')+2:])

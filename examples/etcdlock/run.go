@@ -29,7 +29,7 @@ func runCommand(s *settings) *cobra.Command {
 	o := runOptions{patience: newPatience(cmd)}
 	conflict := flags.IntP("conflict-exit-code", "E", exitHeld, "exit with `CODE`, 0 to 255, if the lock is held")
 	flags.Var(&o.atLeast, "at-least", "keep the lock this long even if the command ends sooner")
-	flags.Var(&o.killAfter, "kill-after", "the time from TERM to KILL (default 2s, or a fifth of a shorter --ttl than 10s)")
+	flags.Var(&o.killAfter, "kill-after", "the time from TERM to KILL (default 2s, or a fifth of --ttl if that is less)")
 
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
 		if len(args) < 2 || len(args) == 2 && args[1] == "--" {

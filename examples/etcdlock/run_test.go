@@ -74,7 +74,7 @@ func TestKillingTheWrapperAtAnyInstantLeavesNoJob(t *testing.T) {
 func TestKillingTheGuardKillsTheJob(t *testing.T) {
 	t.Parallel()
 	name := unique("guard")
-	// The trap answers only once the wrapper has heard from the guard which group the job is.
+	// The trap answers only after the guard has told the wrapper which group the job is.
 	p := start(t, cluster.Endpoints(), "run", "--ttl", "3", name, "sh", "-c", "trap 'echo $PPID' USR1;"+stubborn)
 	job, child := p.pid(), p.pid()
 	p.signal(syscall.SIGUSR1)
@@ -220,7 +220,7 @@ func TestAStoppedJobGetsTheTERM(t *testing.T) {
 	t.Parallel()
 	p := start(t, cluster.Endpoints(), "run", unique("stopped"), "sh", "-c", "echo $$; kill -STOP $$")
 	job := p.pid()
-	eventually(t, "the job to stop", func() bool { return strings.HasPrefix(processState(job), "T") })
+	eventually(t, "the job to stop", func() bool { return stopped(job) })
 	p.signal(syscall.SIGTERM)
 	p.wantExit(143, "")
 }

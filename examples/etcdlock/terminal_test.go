@@ -105,6 +105,7 @@ func TestAnInteractiveJobReadsIsSuspendedAndTakesCtrlC(t *testing.T) {
 	for where, line := range map[string]string{
 		"alone":         `etcdlock run --ttl 1m $N ` + echoer,
 		"in a pipeline": `set -o pipefail; etcdlock run --ttl 1m $N ` + echoer + ` | cat`,
+		"nested":        `etcdlock run --ttl 1m $N etcdlock run --ttl 1m $N/inner ` + echoer,
 		"in a script":   `bash -c '"$@"; echo went-"on"' - etcdlock run --ttl 1m --at-least 1h $N ` + echoer,
 	} {
 		t.Run(where, func(t *testing.T) {
@@ -113,6 +114,12 @@ func TestAnInteractiveJobReadsIsSuspendedAndTakesCtrlC(t *testing.T) {
 			c.launch(line)
 			c.do("one\n", "got:one")
 			c.do(ctrlZ, "Stopped.*"+prompt)
+			// A script stops before the wrapper does, and a test types faster than a person.
+			record, err := newClient(t).Inspect(patiently(t), c.name)
+			check(t, err)
+			wrapper, err := strconv.Atoi(record.Grant.Holder[strings.LastIndex(record.Grant.Holder, ":")+1:])
+			check(t, err)
+			eventually(t, "the wrapper to stop", func() bool { return stopped(wrapper) })
 			c.do("fg\ntwo\n", "got:two")
 			if rest := c.do(ctrlC, ".*"+prompt); strings.Contains(rest, "went-on") {
 				t.Error("the script went on after Ctrl-C")
@@ -123,6 +130,13 @@ func TestAnInteractiveJobReadsIsSuspendedAndTakesCtrlC(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestCtrlZDoesNotHangAJobThatNoShellCouldContinue(t *testing.T) {
+	t.Parallel()
+	c := newConsole(t)
+	c.launch(`exec etcdlock run --ttl 1m $N sh -c 'trap "echo woken=$$" CONT; echo pid=$$; read line'`)
+	c.do(ctrlZ+"\n", `woken=\d`)
 }
 
 func TestTheCallerGetsTheTerminalBack(t *testing.T) {
@@ -140,9 +154,9 @@ func TestAPagerKeepsTheTerminal(t *testing.T) {
 		`sh -c 'head -1; read line </dev/tty; echo "got:$line"; cat'`)
 	c.do("one\n", "got:one")
 	c.do(ctrlZ, "Stopped.*"+prompt)
-	eventually(t, "the job to stop", func() bool { return strings.HasPrefix(processState(job), "T") })
+	eventually(t, "the job to stop", func() bool { return stopped(job) })
 	c.do("fg\n", "")
-	eventually(t, "the job to go on", func() bool { return !strings.HasPrefix(processState(job), "T") })
+	eventually(t, "the job to go on", func() bool { return !stopped(job) })
 	c.do(ctrlC, prompt)
 	rival(t, c.name, job)
 }

@@ -21,6 +21,7 @@ import (
 type terminal struct {
 	fd      int         // -1 without a controlling terminal, which makes every ioctl fail
 	wrapper int         // the wrapper's process group
+	target  int         // the same for kill(2), or the wrapper alone if that would be -1, which means everybody
 	wanted  bool        // the job is to have the terminal whenever the wrapper would
 	modes   *term.State // as they were when the job first got it
 
@@ -33,7 +34,11 @@ func openTerminal() *terminal {
 		return &terminal{fd: -1}
 	}
 	wrapper, _ := unix.Getpgid(os.Getppid())
-	return &terminal{fd: fd, wrapper: wrapper, wanted: term.IsTerminal(0) && term.IsTerminal(1)}
+	t := &terminal{fd: fd, wrapper: wrapper, target: -wrapper, wanted: term.IsTerminal(0) && term.IsTerminal(1)}
+	if wrapper <= 1 { // as in a container
+		t.target = os.Getppid()
+	}
+	return t
 }
 
 // foreground returns the group that has the terminal, or -1.
@@ -80,17 +85,17 @@ func (t *terminal) resume(job int) {
 func (t *terminal) stopped(job int, sig syscall.Signal) bool {
 	foreground := t.foreground()
 	switch {
-	case foreground == -1 || t.wrapper <= 1: // nobody is at a terminal: the job keeps its lock until it is continued
+	case foreground == -1: // nobody is at a terminal: the job keeps its lock until it is continued
+	case foreground == job: // Ctrl-Z
+		t.give(t.wrapper)
+		kill(t.target, syscall.SIGTSTP)
 	case sig == syscall.SIGTTIN || sig == syscall.SIGTTOU:
 		t.wanted = true
 		t.resume(job)
 		if t.foreground() == job {
 			return true
 		}
-		kill(-t.wrapper, sig) // in the background: the shell will say so
-	case foreground == job: // Ctrl-Z
-		t.give(t.wrapper)
-		kill(-t.wrapper, syscall.SIGTSTP)
+		kill(t.target, sig) // in the background: the shell will say so
 	}
 	return false
 }
@@ -105,8 +110,8 @@ func (t *terminal) finish() {
 		_ = term.Restore(t.fd, t.modes) // a killed editor leaves it raw
 	}
 	// A script that called the wrapper missed the Ctrl-C, and would go on to its next line.
-	if t.diedOf == syscall.SIGINT && t.forwarded != syscall.SIGINT && t.wrapper > 1 {
-		kill(-t.wrapper, syscall.SIGINT)
+	if t.diedOf == syscall.SIGINT && t.forwarded != syscall.SIGINT {
+		kill(t.target, syscall.SIGINT)
 	}
 }
 
@@ -121,8 +126,8 @@ func suspend() {
 // takes an exit to mean that Ctrl-C was dealt with, and carries on with its loop.
 func dieOfInterrupt() {
 	session, _ := unix.Getsid(0)
-	if session != os.Getpid() && openTerminal().foreground() == syscall.Getpgrp() {
-		signal.Reset(syscall.SIGINT)
+	signal.Reset(syscall.SIGINT)
+	if session != os.Getpid() && openTerminal().foreground() == syscall.Getpgrp() && !signal.Ignored(syscall.SIGINT) {
 		kill(os.Getpid(), syscall.SIGINT)
 		time.Sleep(time.Second)
 	}
