@@ -76,16 +76,15 @@ func releaseCommand(s *settings) *cobra.Command {
 			return err
 		}
 		return s.withClient(etcdlock.Config{}, func(ctx context.Context, client *etcdlock.Client) error {
-			grant := etcdlock.Grant{Name: args[0], Holder: s.holder, Token: token}
-			if *force {
-				// Only the holder is taken from the record. The token stays the operator's, so a later grant is safe.
-				found, err := client.Inspect(ctx, grant.Name)
-				if errors.Is(err, etcdlock.ErrNotHeld) {
-					return &exitError{exitLost, err}
-				} else if err != nil {
-					return err
-				}
-				grant.Holder = found.Grant.Holder
+			// The read gives --force the holder. It also makes a repeated release fail every time: Release alone, after
+			// a slow reply, takes a missing record for its own work.
+			found, err := client.Inspect(ctx, args[0])
+			if err != nil && !errors.Is(err, etcdlock.ErrNotHeld) {
+				return err
+			}
+			grant := found.Grant
+			if grant.Token != token || !*force && grant.Holder != s.holder {
+				return fmt.Errorf("release %q: %w: it has no such grant", args[0], etcdlock.ErrLost)
 			}
 			return client.Release(ctx, grant)
 		})

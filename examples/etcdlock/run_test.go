@@ -75,9 +75,9 @@ func TestKillingTheGuardKillsTheJob(t *testing.T) {
 	t.Parallel()
 	name := unique("guard")
 	// The trap answers only after the guard has told the wrapper which group the job is.
-	p := start(t, cluster.Endpoints(), "run", "--ttl", "3", name, "sh", "-c", "trap 'echo $PPID' USR1;"+stubborn)
+	p := start(t, cluster.Endpoints(), "run", "--ttl", "3", name, "sh", "-c", "trap 'echo $PPID' WINCH;"+stubborn)
 	job, child := p.pid(), p.pid()
-	p.signal(syscall.SIGUSR1)
+	p.signal(syscall.SIGWINCH)
 	kill(p.pid(), syscall.SIGKILL)
 	rival(t, name, job, child)
 	p.wantExit(exitOther, "guard died")

@@ -61,33 +61,28 @@ func (w *wrapper) runLocked(client *etcdlock.Client) error {
 		return err // nobody saw the job die, so the record is left to its lease
 	}
 
-	lost := w.lock.Err()
+	ctx, lost := context.WithoutCancel(w.shutdown), w.lock.Err()
 	if lost == nil && end.Expired {
 		// A release would only hold up the exit, waiting for an etcd that is away to end a lease that is nearly over.
 		return fmt.Errorf("%q: %w: it was not renewed in time", w.name, etcdlock.ErrLost)
 	}
-	// A lock can be gone a moment before the news comes, so etcd has the last word on whether the job was covered: in
-	// the release, or in a renewal if the release is not yet due.
-	until := granted.Add(w.atLeast.Duration)
-	lingering := lost == nil && end.Started && time.Until(until) > 0
-	if lingering {
-		if _, err := client.Renew(w.shutdown, w.lock.Grant()); errors.Is(err, etcdlock.ErrLost) {
-			lost = err
+	if lost == nil && end.Started {
+		// A lock can be gone a moment before the news comes, so etcd is asked whether it covered the job. The release
+		// cannot say: after a slow reply, it takes a missing record for its own work.
+		if _, err := client.Renew(ctx, w.lock.Grant()); errors.Is(err, etcdlock.ErrLost) {
+			lost = fmt.Errorf("%q: %w as the job ended", w.name, etcdlock.ErrLost)
 		} else {
-			w.linger(until)
+			w.linger(granted.Add(w.atLeast.Duration))
 		}
 	}
-	err = w.lock.Release(context.WithoutCancel(w.shutdown))
-	if !lingering && errors.Is(err, etcdlock.ErrLost) {
-		lost = err
-	}
+	err = w.lock.Release(ctx)
 
 	switch {
 	case lost != nil:
-		return &exitError{exitLost, lost}
+		return lost
 	case end.Problem != "":
 		return &exitError{end.Code, errors.New(end.Problem)}
-	case err != nil: // the job ran under the lock to its end, and another code would invite a second run
+	case err != nil && end.Started: // the job ran under the lock to its end, and another code would invite a second run
 		return &exitError{end.Code, fmt.Errorf("%w (after the job had ended)", err)}
 	}
 	return &exitError{code: end.Code}
