@@ -29,7 +29,8 @@ type Client struct {
 	tasks    sync.WaitGroup
 
 	revision atomic.Int64 // the largest that etcd has shown this Client
-	redialed atomic.Int64 // when redial last acted, as the time since born
+	// By clock: when the newest attempt to be answered was sent, when an answer last came, and the latest probe.
+	answeredSend, answeredAt, probedAt atomic.Int64
 
 	// Releases have a batcher of their own because etcd, when out of space, refuses any request with a put in it.
 	grants, releases *batcher[change, outcome]
@@ -124,8 +125,12 @@ func explain(ctx context.Context, verb, name string, err error) error {
 	if _, held := err.(*HeldError); held || err == nil { //nolint:errorlint // A wrapped one needs its prefix.
 		return err
 	}
-	if errors.Is(err, ErrUnavailable) && ctx.Err() != nil {
-		err = fmt.Errorf("%w: %w", ctx.Err(), err)
+	switch ended := ctx.Err(); {
+	case ended == nil || errors.Is(err, ended):
+	case errors.Is(ended, context.Canceled) && errors.Is(err, errNoAnswer):
+		err = ended // The caller left, which says nothing about etcd.
+	case errors.Is(err, ErrUnavailable):
+		err = fmt.Errorf("%w: %w", ended, err)
 	}
 	return fmt.Errorf("etcdlock: %s %q: %w", verb, name, err)
 }

@@ -32,7 +32,8 @@ func (c *Client) Inspect(ctx context.Context, name string) (record Record, err e
 }
 
 func (c *Client) inspect(ctx context.Context, name string) (Record, error) {
-	read, _, err := c.reads.do(ctx, recordKey(c.cfg.Prefix, name))
+	key := recordKey(c.cfg.Prefix, name)
+	read, _, err := c.reads.do(ctx, key)
 	switch {
 	case err != nil:
 		return Record{}, err
@@ -47,8 +48,15 @@ func (c *Client) inspect(ctx context.Context, name string) (Record, error) {
 	if err != nil {
 		return Record{}, err
 	}
-	if left.GrantedTTL == 0 { // The lease ended after the read, and took the record with it.
-		return Record{}, ErrNotHeld
+	// An unknown lease may have ended since the read, or a former leader may have answered. Only a read can tell.
+	if left.GrantedTTL == 0 {
+		again, _, err := c.reads.do(ctx, key)
+		if err != nil {
+			return Record{}, err
+		}
+		if !grantOf(name, read.record).matches(again.record) {
+			return Record{}, ErrNotHeld
+		}
 	}
 	return Record{Grant: grantOf(name, read.record), ExpiresIn: time.Duration(max(left.TTL, 0)) * time.Second}, nil
 }

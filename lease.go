@@ -14,9 +14,9 @@ const (
 	// maxLeaseTTLs retires a lease from reuse. That bounds the life of a stray record, which a resend inside the etcd
 	// client could attach to it unseen.
 	maxLeaseTTLs = 3
-	// maxLeaseRequests bounds the lease grants and revocations under way, which etcd cannot combine. A burst would
-	// otherwise make them all slow, and so multiply them.
-	maxLeaseRequests = 256
+	// maxLeaseRequests bounds the lease grants and revocations under way, which etcd cannot combine. It also
+	// bounds the logins, at 66 ms of etcd's CPU each, when a burst meets an expired auth token.
+	maxLeaseRequests = 32
 	// revokeWait is how long a call stays to see its revocation through, even after its context has ended.
 	revokeWait = 100 * time.Millisecond
 )
@@ -115,16 +115,19 @@ func (c *Client) revoke(l lease) {
 	sleep(ctx, wait)
 }
 
-// askOfLease is ask within maxLeaseRequests.
+// askOfLease is ask within maxLeaseRequests. Waiting for a slot counts towards the request's time only while etcd is
+// silent, so that a burst is served in turn. The wait needs no timer: those ahead give up first.
 func askOfLease[T any](ctx context.Context, c *Client, attempt func(context.Context) (T, error)) (T, error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
+	began := c.clock()
 	select {
 	case c.leases.slots <- struct{}{}:
 		defer func() { <-c.leases.slots }()
-		return ask(ctx, c, attempt)
 	case <-ctx.Done():
 		var none T
 		return none, errNoAnswer
 	}
+	silence := time.Duration(c.clock() - max(began, c.answeredAt.Load()))
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout-silence)
+	defer cancel()
+	return ask(ctx, c, attempt)
 }

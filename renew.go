@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
@@ -163,11 +162,13 @@ func (c *Client) renewGrant(ctx context.Context, g Grant) (time.Time, error) {
 		return time.Time{}, errNoSuchGrant
 	}
 	resp, err := ask(ctx, c, func(ctx context.Context) (*clientv3.LeaseKeepAliveResponse, error) {
-		return c.etcd.KeepAliveOnce(ctx, clientv3.LeaseID(read.record.Lease))
+		resp, err := c.etcd.KeepAliveOnce(ctx, clientv3.LeaseID(read.record.Lease))
+		if resp != nil { // "Lease not found" comes with a reply, and is judged too: a former leader may say it.
+			return resp, nil
+		}
+		return nil, err
 	})
-	if errors.Is(err, rpctypes.ErrLeaseNotFound) {
-		return time.Time{}, errLeaseEnded
-	} else if err != nil {
+	if err != nil {
 		return time.Time{}, err
 	}
 	renewed := lease{ttl: time.Duration(resp.TTL) * time.Second, confirmed: sent}

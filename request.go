@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"sync/atomic"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
@@ -32,16 +33,23 @@ func ask[T any](ctx context.Context, c *Client, attempt func(context.Context) (T
 	type result struct {
 		value T
 		err   error
+		sent  int64
 	}
 	results := make(chan result)
-	run := func() {
-		value, err := attempt(ctx)
-		select {
-		case results <- result{value, err}:
-		case <-ctx.Done():
-		}
+	var running int
+	var lastSent int64
+	start := func() {
+		sent := c.clock()
+		running, lastSent = running+1, sent
+		c.spawn(func() {
+			value, err := attempt(ctx)
+			select {
+			case results <- result{value, err, sent}:
+			case <-ctx.Done():
+			}
+		})
 	}
-	c.spawn(run)
+	start()
 
 	// The jitter keeps requests from falling into step with gRPC's round robin, and so meeting one member each time.
 	next := time.NewTimer(jitter(c.patience()))
@@ -52,8 +60,10 @@ func ask[T any](ctx context.Context, c *Client, attempt func(context.Context) (T
 	for {
 		select {
 		case r := <-results:
-			switch {
+			switch running--; {
 			case r.err == nil || !passing(r.err):
+				raise(&c.answeredSend, r.sent)
+				raise(&c.answeredAt, c.clock())
 				return r.value, r.err
 			case c.etcd.Ctx().Err() != nil:
 				return none, fmt.Errorf("etcd's %w", ErrClosed)
@@ -62,8 +72,11 @@ func ask[T any](ctx context.Context, c *Client, attempt func(context.Context) (T
 			}
 			next.Reset(pauses.NextBackOff())
 		case <-next.C:
-			c.redial()
-			c.spawn(run)
+			// Company helps an attempt that later ones have overtaken. If none has, etcd may be slow for everyone,
+			// and more attempts would make it slower.
+			if running == 0 || c.answeredSend.Load() > lastSent || c.probe() {
+				start()
+			}
 			next.Reset(jitter(c.patience()))
 		case <-ctx.Done():
 			return none, failure
@@ -71,13 +84,26 @@ func ask[T any](ctx context.Context, c *Client, attempt func(context.Context) (T
 	}
 }
 
-// redial makes gRPC try its dead connections now. Left alone it waits longer after each failure, up to two minutes,
-// and a lease could run out while etcd is back.
-func (c *Client) redial() {
-	now, last := int64(time.Since(c.born)), c.redialed.Load()
-	conn := c.etcd.ActiveConnection()
-	if conn != nil && now-last >= int64(c.patience()) && c.redialed.CompareAndSwap(last, now) {
+// probe lets a few attempts a second through, for the whole Client, while etcd is silent. It also makes gRPC try its
+// dead connections now: left alone it waits longer after each failure, and a lease could run out while etcd is back.
+func (c *Client) probe() bool {
+	now, last := c.clock(), c.probedAt.Load()
+	if now-last < int64(c.patience()/2) || !c.probedAt.CompareAndSwap(last, now) {
+		return false
+	}
+	if conn := c.etcd.ActiveConnection(); conn != nil {
 		conn.ResetConnectBackoff()
+	}
+	return true
+}
+
+// clock is the monotonic time in a form that fits an atomic: nanoseconds since New.
+func (c *Client) clock() int64 { return int64(time.Since(c.born)) }
+
+// raise sets mark to value, unless it is larger already.
+func raise(mark *atomic.Int64, value int64) {
+	for old := mark.Load(); old < value && !mark.CompareAndSwap(old, value); {
+		old = mark.Load()
 	}
 }
 

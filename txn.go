@@ -83,9 +83,7 @@ func (c *Client) commit(ctx context.Context, ops []clientv3.Op) ([]outcome, erro
 
 // outcomes reads one outcome from each operation of a reply, and notes the reply's revision.
 func (c *Client) outcomes(resp *clientv3.TxnResponse) []outcome {
-	for seen := c.revision.Load(); seen < resp.Header.Revision; seen = c.revision.Load() {
-		c.revision.CompareAndSwap(seen, resp.Header.Revision)
-	}
+	raise(&c.revision, resp.Header.Revision)
 	outcomes := make([]outcome, len(resp.Responses))
 	for i, op := range resp.Responses {
 		if nested := op.GetResponseTxn(); nested != nil {
