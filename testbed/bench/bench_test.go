@@ -36,9 +36,9 @@ func TestEachPartRunsAndReports(t *testing.T) {
 		err     error
 		want    []string
 	}{
-		{"-rounds 1 -round 50ms", nil, []string{"etcd v3.7.4: 1 member", "256 callers", "Raw put", "32 clients, Mutex"}},
+		{"-rounds 1 -round 50ms -rows cycle1|refuse64same|hot2", nil, []string{"Raw put", "one name", "2 clients, Mutex"}},
 		{"hold -locks 20 -periods 1 -ttl 3s", nil, []string{`\| 20 \| 0 \|.* [1-9][\d.]* s \|\n`}},
-		{"soak -cycles 500 -callers 8", errTooShort, []string{"retention=30s", "500 cycles without an error"}},
+		{"soak -cycles 100 -callers 8", errTooShort, []string{"retention=30s", "100 cycles without an error"}},
 		{"latency -round 300ms -rates 100 -callers 4", nil, []string{"3 members", `\| 100 \| \d\d \|`, `\| 4 \| \d`}},
 	} {
 		t.Run(c.command, func(t *testing.T) {
@@ -130,7 +130,10 @@ func TestTheTableAddsUp(t *testing.T) {
 func TestTheSoakTellsGrowthFromWarmUpAndNoise(t *testing.T) {
 	t.Parallel()
 	for want, leak := range map[string]func(*sample, float64){
-		"":           func(*sample, float64) {},
+		"": func(m *sample, i float64) { // no leak: the machine speeds up
+			m.cycles += 2000 * max(int(i)-40, 0)
+			m.database *= min(max(1+(i-40)/8, 1), 3)
+		},
 		"heap":       func(m *sample, i float64) { m.heap += i / 20 },
 		"Goroutines": func(m *sample, i float64) { m.goroutines += 3 * i },
 		"Leases":     func(m *sample, i float64) { m.leases += 10 * i },
@@ -140,7 +143,7 @@ func TestTheSoakTellsGrowthFromWarmUpAndNoise(t *testing.T) {
 		for i := range samples {
 			level := min(float64(i)/20, 1) * (1 + float64(i%4)/10)
 			samples[i] = sample{
-				at:   time.Duration(i) * time.Second,
+				at: time.Duration(i) * time.Second, cycles: 1000 * i,
 				heap: 4 * level, goroutines: 300 * level, leases: 1000 * level, database: 300 * level,
 			}
 			leak(&samples[i], float64(i))

@@ -10,7 +10,7 @@ import (
 // chart draws each row's ratio as a bar from 1, on a logarithmic scale, so that half and double look equally far. It
 // brings its own background: an SVG in an <img> cannot tell the colour of the page.
 func chart(rows []row) []byte {
-	const width, left, right, top, pitch = 760, 250, 620, 76, 30
+	const width, left, right, top, pitch = 760, 250, 610, 76, 30
 	const ink, faint, met, missed = "#1f2328", "#d1d9e0", "#0969da", "#d4760a"
 	low, high := -1.0, 1.0 // powers of two
 	for _, r := range rows {
@@ -51,7 +51,8 @@ func chart(rows []row) []byte {
 			colour = missed
 		}
 		text(left-12, y+20, `text-anchor="end"`, r.title)
-		put(`<path d="M%.1f %dH%.1f" stroke="%s" stroke-width="16"/>`, x(1), y+15, x(r.ratio()), colour)
+		put(`<rect x="%.1f" y="%d" width="%.1f" height="16" fill="%s"/>`, // a ratio of 1 still shows
+			min(x(1), x(r.ratio())), y+7, max(math.Abs(x(r.ratio())-x(1)), 3), colour)
 		text(right+60, y+20, `text-anchor="end" font-weight="600"`, fixed(r.ratio(), 2)+"×")
 		if r.goal > 0 {
 			upright(x(r.goal), y+3, 24, ink, 3)

@@ -89,14 +89,16 @@ func (h *hold) run(ctx context.Context, e *env) (faults error) {
 func holdAndKill(ctx context.Context, e *env, o holdOrder) (report holdReport, freed []time.Duration, err error) {
 	ctx, cancel := context.WithTimeout(ctx, time.Duration(o.Periods+5)*o.period()+2*patience)
 	defer cancel()
-	self, selfErr := os.Executable()
-	order, orderErr := json.Marshal(o)
-	reports, stdout, pipeErr := os.Pipe()
-	defer reports.Close()
-	if err := errors.Join(selfErr, orderErr, pipeErr); err != nil {
+	order, err := json.Marshal(o)
+	if err != nil {
 		return report, nil, err
 	}
-	cmd := exec.CommandContext(ctx, self)
+	reports, stdout, err := os.Pipe()
+	if err != nil {
+		return report, nil, err
+	}
+	defer reports.Close()
+	cmd := exec.CommandContext(ctx, "/proc/self/exe")
 	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), holderEnv+"="+string(order)), stdout, e.log
 	holder, err := cluster.StartProcess(cmd)
 	stdout.Close()

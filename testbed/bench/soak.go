@@ -15,7 +15,10 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
-const defaultQuota = 2048 // MiB
+const (
+	defaultQuota        = 2048 // MiB
+	samplesPerRetention = 8
+)
 
 var errTooShort = errors.New("too short to judge growth: raise -cycles or lower -retention")
 
@@ -100,7 +103,7 @@ func (s *soak) play(ctx context.Context, e *env) (samples []sample, err error) {
 			select {
 			case <-finished:
 				last = true
-			case <-time.After(s.retention / 8):
+			case <-time.After(s.retention / samplesPerRetention):
 			}
 			m := sample{at: time.Since(began), cycles: int(done.Load())}
 			if err := m.read(ctx, e); err != nil {
@@ -140,30 +143,43 @@ func (m *sample) read(ctx context.Context, e *env) error {
 
 // judge compares the medians of the first and the last third of the samples taken after settling. Each gauge may rise
 // by a fifth, and by a little slack where it is too small for a fifth to cover its noise.
-func judge(e *env, samples []sample, settle time.Duration) (grown error) {
-	samples = slices.DeleteFunc(slices.Clone(samples), func(m sample) bool { return m.at < settle })
+func judge(e *env, all []sample, settle time.Duration) (grown error) {
+	samples := slices.DeleteFunc(slices.Clone(all), func(m sample) bool { return m.at < settle })
 	third := len(samples) / 3
 	if third < 3 {
 		return errTooShort
 	}
+	// The database's file follows the busiest stretch so far, so a machine that speeds up is no leak.
+	faster := busiest(all) / busiest(all[:len(all)-len(samples)+third/2+1])
 	e.header(fmt.Sprintf("After the first %v", settle), "Median, first third", "last third", "Peak", "Result")
 	for _, gauge := range []struct {
-		name  string
-		slack float64
-		of    func(sample) float64
+		name        string
+		rise, slack float64
+		of          func(sample) float64
 	}{
-		{"Client heap, MiB", 0.5, func(m sample) float64 { return m.heap }},
-		{"Goroutines", 20, func(m sample) float64 { return m.goroutines }},
-		{"Leases", 20, func(m sample) float64 { return m.leases }},
-		{"Database, MiB", 4, func(m sample) float64 { return m.database }},
+		{"Client heap, MiB", 1.2, 0.5, func(m sample) float64 { return m.heap }},
+		{"Goroutines", 1.2, 20, func(m sample) float64 { return m.goroutines }},
+		{"Leases", 1.2, 20, func(m sample) float64 { return m.leases }},
+		{"Database, MiB", 1.2 * faster, 4, func(m sample) float64 { return m.database }},
 	} {
 		values, result := pluck(samples, gauge.of), "flat"
 		early, late := median(values[:third]), median(values[len(values)-third:])
-		if late > early*1.2+gauge.slack {
+		if late > early*gauge.rise+gauge.slack {
 			result = "**grows**"
 			grown = errors.Join(grown, fmt.Errorf("%s: grew from %.1f to %.1f", gauge.name, early, late))
+		} else if late > early*1.2+gauge.slack {
+			result = "rose with the rate"
 		}
 		e.row(gauge.name, fixed(early, 1), fixed(late, 1), fixed(slices.Max(values), 1), result)
 	}
 	return grown
+}
+
+// busiest is the most cycles in any two retentions.
+func busiest(samples []sample) float64 {
+	most := 1
+	for i, m := range samples {
+		most = max(most, m.cycles-samples[max(i-2*samplesPerRetention, 0)].cycles)
+	}
+	return float64(most)
 }
