@@ -1,0 +1,126 @@
+package scenarios
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/testbed/cluster"
+)
+
+const (
+	user     = "billing"
+	password = "not a secret"
+)
+
+// enableAuth gives user the one permission that the manual asks for.
+func (b *bed) enableAuth() {
+	b.Helper()
+	root := b.cluster.Client()
+	done := func(_ any, err error) { b.must(err) }
+	done(root.UserAdd(b.ctx, "root", password))
+	done(root.RoleAdd(b.ctx, "root"))
+	done(root.UserGrantRole(b.ctx, "root", "root"))
+	done(root.UserAdd(b.ctx, user, password))
+	done(root.RoleAdd(b.ctx, "locks"))
+	done(root.RoleGrantPermission(b.ctx, "locks", "/etcdlock/", clientv3.GetPrefixRangeEnd("/etcdlock/"),
+		clientv3.PermissionType(clientv3.PermReadWrite)))
+	done(root.UserGrantRole(b.ctx, user, "locks"))
+	done(root.AuthEnable(b.ctx))
+	b.must(b.cluster.WaitReady(b.ctx))
+}
+
+func (b *bed) withPassword() clientv3.Config {
+	cfg := b.cluster.ClientConfig()
+	cfg.Username, cfg.Password = user, password
+	return cfg
+}
+
+func (b *bed) logins() (n int) {
+	b.Helper()
+	for i := range b.cluster.Endpoints() {
+		started, err := b.cluster.Metric(b.ctx, i, "grpc_server_started_total", `grpc_method="Authenticate"`)
+		b.must(err)
+		n += int(started)
+	}
+	return n
+}
+
+func TestPrefixPermissionIsEnoughAndNeeded(t *testing.T) {
+	onEachVersion(t, cluster.Config{Members: 1}, func(b *bed) {
+		b.enableAuth()
+		useWholeAPI(b, b.withPassword())
+		useManyCallers(b, b.withPassword())
+
+		outsider := b.locksOn(b.connect(b.withPassword()), etcdlock.Config{Prefix: "/elsewhere"})
+		b.must(together(50, func(i int) error { // nested transactions must be refused too
+			_, err := outsider.Acquire(b.ctx, fmt.Sprint(i))
+			if !errors.Is(err, rpctypes.ErrPermissionDenied) || b.ctx.Err() != nil {
+				return errors.Join(errors.New("outside the prefix, permission was not denied at once"), err)
+			}
+			return nil
+		}))
+	})
+}
+
+func TestValidTokenMeansNoLoginToRenew(t *testing.T) {
+	onEachVersion(t, cluster.Config{}, func(b *bed) { holdWithPassword(b, "Simple token of 5 min", 0) })
+}
+
+// A simple token expires only when unused, so its life must be shorter than the time between renewals.
+func TestExpiringSimpleTokenCostsNoLock(t *testing.T) {
+	onEachVersion(t, cluster.Config{Flags: []string{"--auth-token-ttl=1"}}, func(b *bed) {
+		holdWithPassword(b, "Simple token of 1 s", time.Second)
+	})
+}
+
+func TestExpiringJWTCostsNoLock(t *testing.T) {
+	keys := newAuthority(t)
+	flag := "--auth-token=jwt,sign-method=ES256,ttl=5s,priv-key=" + keys.issue(t, "jwt").keyFile
+	onEachVersion(t, cluster.Config{Flags: []string{flag}}, func(b *bed) {
+		holdWithPassword(b, "JWT of 5 s", 5*time.Second)
+	})
+}
+
+// holdWithPassword holds 1,000 locks on auth tokens that expire after tokenLife, or never if that is zero.
+func holdWithPassword(b *bed, kind string, tokenLife time.Duration) {
+	b.enableAuth()
+	var renewals atomic.Int64
+	locks := b.locksOn(b.connect(b.withPassword()), etcdlock.Config{OnEvent: func(e etcdlock.Event) {
+		if e.Kind == etcdlock.EventRenewed {
+			renewals.Add(1)
+		}
+	}})
+	idle := b.locksOn(b.connect(b.withPassword()), rarelyRenewed)
+	early := b.acquire(idle, "early")
+	held := b.acquireMany(locks, "held", 1000)
+	b.eventually("every lock is renewed", func() bool { return renewals.Load() >= int64(len(held)) })
+
+	loginsBefore, renewalsBefore := b.logins(), renewals.Load()
+	b.keep(pastTheLease, held...)
+	logins, renewed := b.logins()-loginsBefore, renewals.Load()-renewalsBefore
+	b.report(kind+", 1,000 locks for 12 s: logins for renewals", "%d for %d", logins, renewed)
+	// A new stream logs in, and a slow answer or an expired token makes one. That is a cost for each Client, not lock.
+	if int64(logins) > renewed/50 {
+		b.Errorf("%d logins for %d renewals", logins, renewed)
+	}
+	if tokenLife > 0 && logins == 0 {
+		b.Error("no token expired, so nothing was tested")
+	}
+	b.release(held...)
+
+	// The idle Client's watch stream has an expired token by now. The late lock needs a new watch, in another shard.
+	late := b.acquire(idle, "late")
+	if etcdlock.Shard("early") == etcdlock.Shard("late") {
+		b.Fatal("the names share a shard")
+	}
+	operator := b.connect(b.withPassword())
+	b.report(kind+": loss noticed, on an old and a new watch", "%s, %s",
+		millis(b.deleteRecord(operator, early)), millis(b.deleteRecord(operator, late)))
+}

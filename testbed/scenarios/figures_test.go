@@ -1,0 +1,55 @@
+package scenarios
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/etcdlock/etcdlock/testbed/cluster"
+)
+
+var figures = figureTable{rows: map[string]map[cluster.Version]string{}}
+
+type figureTable struct {
+	mu   sync.Mutex
+	rows map[string]map[cluster.Version]string
+}
+
+// report logs a measurement and keeps it for -figures.
+func (b *bed) report(row, format string, args ...any) {
+	b.Helper()
+	cell := fmt.Sprintf(format, args...)
+	b.Logf("%s: %s", row, cell)
+	figures.mu.Lock()
+	defer figures.mu.Unlock()
+	if figures.rows[row] == nil {
+		figures.rows[row] = map[cluster.Version]string{}
+	}
+	figures.rows[row][b.version] = cell
+}
+
+func (f *figureTable) table() string {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	var out strings.Builder
+	out.WriteString("| Figure |")
+	for _, version := range cluster.Versions() {
+		fmt.Fprintf(&out, " %s |", version)
+	}
+	out.WriteString("\n|---|" + strings.Repeat("---|", len(cluster.Versions())) + "\n")
+	for _, row := range slices.Sorted(maps.Keys(f.rows)) {
+		fmt.Fprintf(&out, "| %s |", row)
+		for _, version := range cluster.Versions() {
+			fmt.Fprintf(&out, " %s |", f.rows[row][version])
+		}
+		out.WriteString("\n")
+	}
+	return out.String()
+}
+
+func seconds(d time.Duration) string { return fmt.Sprintf("%.1f s", d.Seconds()) }
+
+func millis(d time.Duration) string { return fmt.Sprintf("%d ms", d.Milliseconds()) }

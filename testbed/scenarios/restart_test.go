@@ -1,0 +1,152 @@
+package scenarios
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/testbed/cluster"
+)
+
+func (b *bed) killAll() {
+	b.Helper()
+	b.must(together(len(b.cluster.Endpoints()), b.cluster.Kill))
+}
+
+func (b *bed) restartAll() {
+	b.Helper()
+	b.must(together(len(b.cluster.Endpoints()), func(i int) error { return b.cluster.Restart(b.ctx, i) }))
+	b.must(b.cluster.WaitReady(b.ctx))
+}
+
+func TestQuickRestartOfTheWholeClusterCostsNoLock(t *testing.T) {
+	onEachVersion(t, cluster.Config{}, func(b *bed) {
+		c := contender{newUser: newEtcdlockUser}
+		holds := holdAll(b, c.users(b, b.cluster.ClientConfig(), holders, patience))
+		began := time.Now()
+		b.killAll()
+		time.Sleep(2 * time.Second) // starting and electing take up to 2 s more
+		b.restartAll()
+		outage := time.Since(began)
+		time.Sleep(pastTheLease)
+		lost := countLost(b, b.connectTo(0), holds)
+		b.report("Whole cluster restarted at once: locks lost of 20", "%d (away %s)", lost, seconds(outage))
+		if lost > 0 {
+			b.Errorf("%d locks were lost", lost)
+		}
+	})
+}
+
+func TestLongOutageEndsLocksAndWorkResumes(t *testing.T) {
+	onEachVersion(t, cluster.Config{}, func(b *bed) {
+		locks := b.locks()
+		old := b.acquire(locks, "account")
+		b.killAll()
+		began := time.Now()
+		waited := make(chan error, 1)
+		go func() {
+			waited <- locks.Do(b.ctx, "account", func(_ context.Context, token etcdlock.Token) error {
+				if token <= old.Token() {
+					return fmt.Errorf("token %d follows %d", token, old.Token())
+				}
+				return nil
+			})
+		}()
+
+		_, err := locks.TryAcquire(b.ctx, "account")
+		if !errors.Is(err, etcdlock.ErrUnavailable) || errors.Is(err, etcdlock.ErrHeld) {
+			b.Errorf("TryAcquire without etcd: got %v, want ErrUnavailable alone", err)
+		}
+		b.awaitLoss(old)
+		if told := time.Since(began); told >= defaultTTL {
+			b.Errorf("the holder was told after %v", told)
+		}
+
+		// The record comes back with a whole TTL, and nobody may renew it.
+		b.restartAll()
+		began = time.Now()
+		b.release(b.acquire(locks, "other"))
+		b.must(<-waited)
+		b.report("Whole cluster away past the TTL: a lost lock is free again after", "%s", seconds(time.Since(began)))
+		b.wantError("the old lock", old.Err(), etcdlock.ErrLost)
+	})
+}
+
+func TestRollingUpgradeCostsNoLockAndNoCall(t *testing.T) {
+	t.Parallel()
+	versions := cluster.Versions()
+	for i, to := range versions[1:] {
+		t.Run(string(to), func(t *testing.T) {
+			t.Parallel()
+			b := newBed(t, cluster.Config{Version: versions[i]})
+			b.version = to
+			upgradeUnderLoad(b)
+		})
+	}
+}
+
+func upgradeUnderLoad(b *bed) {
+	held := b.acquireMany(b.locks(), "held", holders)
+	var (
+		accounts [2]account
+		stopped  atomic.Bool
+	)
+	workers := []*etcdlock.Client{b.locks(), b.locks(), b.locks(), b.locks(), b.locks(), b.locks()}
+	finished := make(chan error, 1)
+	go func() {
+		finished <- together(len(workers), func(i int) error {
+			for !stopped.Load() {
+				if err := workers[i].Do(b.ctx, fmt.Sprint("account/", i%2), accounts[i%2].deposit); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	}()
+	deposits := func() int64 { return accounts[0].deposits.Load() + accounts[1].deposits.Load() }
+	work := func() {
+		goal := deposits() + 100
+		b.eventually("work goes on", func() bool { return deposits() >= goal || len(finished) > 0 })
+	}
+
+	// Starting with the leader makes the most elections.
+	for i, leader := 0, b.leader(); i < 3; i++ {
+		work()
+		b.must(b.cluster.Stop((leader + i) % 3))
+		b.must(b.cluster.RestartAs(b.ctx, (leader+i)%3, b.version))
+		b.must(b.cluster.WaitReady(b.ctx))
+	}
+	label := fmt.Sprintf(`cluster_version="%s"`, b.version[1:4])
+	b.eventually("the cluster has the new version", func() bool {
+		current, err := b.cluster.Metric(b.ctx, 0, "etcd_cluster_version", label)
+		return err == nil && current == 1
+	})
+	b.keep(pastTheLease, held...)
+	stopped.Store(true)
+	b.must(<-finished)
+	b.release(held...)
+	for i := range accounts {
+		if a := &accounts[i]; a.balance.Load() != a.deposits.Load() {
+			b.Errorf("account %d has %d of %d deposits", i, a.balance.Load(), a.deposits.Load())
+		}
+	}
+	b.report("Rolling upgrade to this version: calls of Do, with no error or lost update", "%d", deposits())
+}
+
+// An account has no fence, so it loses deposits unless the lock alone excludes.
+type account struct{ balance, deposits, token atomic.Int64 }
+
+func (a *account) deposit(_ context.Context, token etcdlock.Token) error {
+	if last := a.token.Swap(int64(token)); last >= int64(token) {
+		return fmt.Errorf("token %d follows %d", token, last)
+	}
+	balance := a.balance.Load()
+	time.Sleep(20 * time.Millisecond)
+	a.balance.Store(balance + 1)
+	a.deposits.Add(1)
+	return nil
+}

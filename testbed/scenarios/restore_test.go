@@ -1,0 +1,87 @@
+package scenarios
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/testbed/cluster"
+)
+
+// restored is what is left of the time between a backup and its restore.
+type restored struct {
+	locks    *etcdlock.Client
+	fence    *etcdlock.Fence // has seen the latest token
+	revived  etcdlock.Grant  // held at the backup, and released after it
+	vanished *etcdlock.Lock  // granted after the backup, and never released
+}
+
+func backUpWorkAndRestore(b *bed, flags ...string) restored {
+	r := restored{locks: b.locks(), fence: new(etcdlock.Fence)}
+	revived := b.acquire(r.locks, "revived")
+	r.revived = revived.Grant()
+	b.must(b.cluster.WaitReady(b.ctx)) // a linearizable read on each member: any of them may serve the backup
+	snapshot, err := b.cluster.Snapshot(b.ctx)
+	b.must(err)
+	b.release(revived)
+	for range 50 {
+		b.release(b.acquire(r.locks, "account"))
+	}
+	r.vanished = b.acquire(r.locks, "account")
+	b.must(r.fence.Do(r.vanished.Token(), nothing))
+	time.Sleep(200 * time.Millisecond) // its watch begins
+
+	b.must(b.cluster.Restore(b.ctx, snapshot, flags...))
+	record, err := b.locks().Inspect(b.ctx, "revived")
+	if err != nil || record.Grant != r.revived {
+		b.Fatalf("the restore has %v, %v; want %v back", record, err, r.revived)
+	}
+	return r
+}
+
+func nothing() error { return nil }
+
+func TestRestoreWithoutBumpIsReportedAndFenced(t *testing.T) {
+	onEachVersion(t, cluster.Config{}, func(b *bed) {
+		r := backUpWorkAndRestore(b)
+		b.awaitLoss(r.vanished)
+
+		_, err := r.locks.Acquire(b.ctx, "account")
+		b.wantError("acquiring on the old Client", err, etcdlock.ErrRewound)
+		if !strings.Contains(err.Error(), "--bump-revision") {
+			b.Errorf("%q does not name the remedy", err)
+		}
+
+		// A new Client cannot know. It finds the lock given back, and only the resource stops it.
+		lock := b.acquire(b.locks(), "account")
+		b.wantError("the rewound token at the resource", r.fence.Do(lock.Token(), nothing), etcdlock.ErrStale)
+		b.report("Restore without a bump: tokens before and after", "%d, %d", r.vanished.Token(), lock.Token())
+
+		// The manual's remedy: back up the rewound cluster, and restore that with a bump.
+		b.release(lock)
+		snapshot, err := b.cluster.Snapshot(b.ctx)
+		b.must(err)
+		b.must(b.cluster.Restore(b.ctx, snapshot, bump...))
+		b.must(r.fence.Do(b.acquire(r.locks, "account").Token(), nothing))
+	})
+}
+
+var bump = []string{"--bump-revision=1000000000", "--mark-compacted"}
+
+func TestRestoreWithBumpKeepsTokensGrowing(t *testing.T) {
+	onEachVersion(t, cluster.Config{}, func(b *bed) {
+		r := backUpWorkAndRestore(b, bump...)
+		began := time.Now()
+		// A lock granted after the backup has no record, so a rival need not wait for its holder to be told.
+		rival := b.acquire(b.locks(), "account")
+		b.must(r.fence.Do(rival.Token(), nothing))
+		b.wantError("the old token at the resource", r.fence.Do(r.vanished.Token(), nothing), etcdlock.ErrStale)
+		b.awaitLoss(r.vanished)
+		b.wantError("releasing the vanished lock", r.vanished.Release(b.ctx), etcdlock.ErrLost)
+		b.report("Restore with a bump: tokens before and after", "%d, %d", r.vanished.Token(), rival.Token())
+
+		b.release(b.acquire(r.locks, "revived"), rival)
+		b.report("Restore with a bump: a revived lock is free again after", "%s", seconds(time.Since(began)))
+	})
+}

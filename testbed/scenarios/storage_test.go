@@ -1,0 +1,118 @@
+package scenarios
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/testbed/cluster"
+)
+
+func TestFullQuotaStopsGrantsAlone(t *testing.T) {
+	onEachVersion(t, cluster.Config{Members: 1, Flags: []string{"--quota-backend-bytes=2097152"}}, func(b *bed) {
+		operator, locks := b.cluster.Client(), b.locks()
+		held := b.acquireMany(locks, "held", 200)
+		b.release(b.acquire(locks, "warm")) // leaves a spare lease, so that one grant gets as far as its transaction
+		var err error
+		for err == nil {
+			_, err = operator.Put(b.ctx, "ballast", strings.Repeat("x", 256<<10))
+		}
+		b.wantError("filling etcd", err, rpctypes.ErrNoSpace)
+
+		for _, client := range []*etcdlock.Client{locks, b.locks()} {
+			_, err = client.Acquire(b.ctx, "new")
+			b.wantError("Acquire", err, rpctypes.ErrNoSpace)
+			if errors.Is(err, etcdlock.ErrUnavailable) || b.ctx.Err() != nil {
+				b.Errorf("Acquire took a full etcd for an outage: %v", err)
+			}
+		}
+		b.keep(pastTheLease, held...)
+		_, err = held[0].Detach()
+		b.must(err)
+		_, err = locks.Renew(b.ctx, held[0].Grant())
+		b.must(errors.Join(err, locks.Release(b.ctx, held[0].Grant())))
+		b.release(held[2:]...)
+		if left := list(b, locks); len(left) != 1 {
+			b.Errorf("%d records are left, want 1", len(left))
+		}
+
+		// The manual's remedy.
+		b.compact(operator)
+		_, err = operator.Defragment(b.ctx, b.cluster.Endpoints()[0])
+		b.must(err)
+		_, err = operator.AlarmDisarm(b.ctx, &clientv3.AlarmMember{})
+		b.must(err)
+		b.release(b.acquire(locks, "new"), held[1])
+	})
+}
+
+func (b *bed) compact(operator *clientv3.Client) {
+	b.Helper()
+	now, err := operator.Get(b.ctx, "any")
+	b.must(err)
+	_, err = operator.Compact(b.ctx, now.Header.Revision, clientv3.WithCompactPhysical())
+	b.must(err)
+}
+
+func TestCompactionFreesTheHistoryAndCostsNoLock(t *testing.T) {
+	onEachVersion(t, cluster.Config{Members: 1}, func(b *bed) {
+		const callers, rounds = 100, 100
+		operator := b.cluster.Client()
+		inUse := func() int64 {
+			_, err := operator.HashKV(b.ctx, b.cluster.Endpoints()[0], 0) // makes etcd commit its pending writes
+			b.must(err)
+			status, err := operator.Status(b.ctx, b.cluster.Endpoints()[0])
+			b.must(err)
+			return status.DbSizeInUse
+		}
+		held := b.acquire(b.locksOn(operator, rarelyRenewed), "held")
+		locks := b.locksOn(operator, etcdlock.Config{Holder: "billing-7d9c6b5f4-x2k8q:1"})
+		empty := inUse()
+		b.must(together(callers, func(i int) error {
+			for n := range rounds {
+				lock, err := locks.Acquire(b.ctx, fmt.Sprintf("account/%08d", i*rounds+n))
+				if err != nil {
+					return err
+				}
+				if err := lock.Release(b.ctx); err != nil {
+					return err
+				}
+			}
+			return nil
+		}))
+		history := inUse() - empty
+		b.report("History for one acquire and release", "%d bytes", history/(callers*rounds))
+
+		b.compact(operator)
+		b.eventually("compaction frees the history", func() bool {
+			_, err := operator.Put(b.ctx, "any", "") // freed pages count as in use until later writes
+			b.must(err)
+			return inUse()-empty < history/10
+		})
+		b.deleteRecord(operator, held)
+	})
+}
+
+func TestOperatorCanFreeAStuckLock(t *testing.T) {
+	onEachVersion(t, cluster.Config{}, func(b *bed) {
+		operator, locks := b.locks(), b.locksOn(b.connect(b.cluster.ClientConfig()), rarelyRenewed)
+		var slowest time.Duration
+		for _, stuck := range b.acquireMany(locks, "stuck", holders) {
+			record, err := operator.Inspect(b.ctx, stuck.Grant().Name)
+			b.must(err)
+			b.must(operator.Release(b.ctx, record.Grant))
+			slowest = max(slowest, b.awaitLoss(stuck))
+
+			next := b.acquire(operator, stuck.Grant().Name)
+			b.wantError("the stuck holder's release", stuck.Release(b.ctx), etcdlock.ErrLost)
+			b.release(next)
+		}
+		b.report("Lock freed by an operator: slowest notice of 20", "%s", millis(slowest))
+	})
+}
