@@ -14,7 +14,10 @@ func (c *Cluster) StartGRPCProxy(ctx context.Context, flags ...string) (string, 
 		return "", err
 	}
 	address := c.ports.address(2 * len(c.members))
-	args := []string{"grpc-proxy", "start", "--listen-addr=" + address, "--endpoints=" + strings.Join(c.Endpoints(), ",")}
+	args := []string{
+		"grpc-proxy", "start", "--endpoints=" + strings.Join(c.Endpoints(), ","), "--listen-addr=" + address,
+		"--advertise-client-url=" + address, // the proxy dials this, and before 3.7 exits if nobody answers
+	}
 	proxy, err := startLogged(c.logPath("grpc-proxy"), c.members[0].dir, etcd, append(args, flags...))
 	if err != nil {
 		return "", err

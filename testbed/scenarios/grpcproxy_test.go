@@ -1,10 +1,10 @@
 package scenarios
 
 import (
-	"sync"
 	"testing"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock"
@@ -20,40 +20,58 @@ func (b *bed) throughProxy() clientv3.Config {
 	return cfg
 }
 
-func TestGRPCProxyAPI(t *testing.T) {
-	onEachVersion(t, cluster.Config{}, func(b *bed) {
+func TestGRPCProxyWorksWhileHealthy(t *testing.T) {
+	onEachVersion(t, cluster.Config{Members: 1}, func(b *bed) {
 		cfg := b.throughProxy()
 		useWholeAPI(b, cfg)
-		useManyCallers(b, cfg)
+
+		// The proxy caches reads, and does not see this release.
+		locks, direct := b.locksOn(b.connect(cfg), etcdlock.Config{}), b.acquire(b.locks(), "direct")
+		_, err := locks.Inspect(b.ctx, "direct")
+		b.must(err)
+		b.release(direct)
+		_, err = locks.Inspect(b.ctx, "direct")
+		b.wantError("Inspect after a release past the proxy", err, etcdlock.ErrNotHeld)
+		if left := list(b, locks); len(left) > 0 {
+			b.Errorf("List still has %v", left)
+		}
+
+		// It answers keepalives in any order, and a renewal counts only if it passes on etcd's raft term.
+		held := b.acquireMany(locks, "held", 50)
+		b.keep(pastTheLease, held...)
+		b.release(held...)
 	})
 }
 
-func TestGRPCProxyHold(t *testing.T) {
-	onEachVersion(t, cluster.Config{}, func(b *bed) {
-		cfg := b.throughProxy()
-		var mu sync.Mutex
-		seen := map[string]int{}
-		mk := func(tag string) *etcdlock.Client {
-			return b.locksOn(b.connect(cfg), etcdlock.Config{OnEvent: func(e etcdlock.Event) {
-				mu.Lock()
-				defer mu.Unlock()
-				k := tag + " " + string(e.Kind)
-				if e.Kind == etcdlock.EventRenewalFailed {
-					k += e.Err.Error()
-				}
-				seen[k]++
-			}})
-		}
-		one := b.acquire(mk("one"), "one")
-		b.acquireMany(mk("many"), "many", 50)
-		time.Sleep(25 * time.Second)
-		mu.Lock()
-		b.Log(seen)
-		mu.Unlock()
-		_, err := one.Detach()
+// This shows the limit that the manual states, with bare keepalives. If it fails, a proxy has become better.
+func TestGRPCProxyRenewsOnItsOwnBeat(t *testing.T) {
+	onEachVersion(t, cluster.Config{Members: 1}, func(b *bed) {
+		etcd := b.connect(b.throughProxy())
+		lease, err := etcd.Grant(b.ctx, int64(defaultTTL/time.Second))
 		b.must(err)
-		began := time.Now()
-		b.acquire(b.locks(), "one")
-		b.Log("free after", time.Since(began))
+		stream, err := pb.NewLeaseClient(etcd.ActiveConnection()).LeaseKeepAlive(b.ctx)
+		b.must(err)
+		keepAlive := func() time.Duration {
+			sent := time.Now()
+			b.must(stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(lease.ID)}))
+			_, err := stream.Recv()
+			b.must(err)
+			return time.Since(sent)
+		}
+		keepAlive()
+		wait := keepAlive()
+
+		answered := time.Now()
+		b.eventually("the lease ends", func() bool {
+			left, err := b.cluster.Client().TimeToLive(b.ctx, lease.ID)
+			b.must(err)
+			return left.TTL < 0
+		})
+		life := time.Since(answered)
+		b.report("grpc-proxy: wait for the answer to a second keepalive", "%s", seconds(wait))
+		b.report("grpc-proxy: life of a 10 s lease after its last keepalive", "%s", seconds(life))
+		if wait < time.Second || life < pastTheLease {
+			b.Error("the manual's limit no longer holds")
+		}
 	})
 }
