@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -55,7 +54,7 @@ func (r *run) holders(ctx context.Context, f schedule.Fault) []resource.Reader {
 func (r *run) victim(ctx context.Context, f schedule.Fault) *slot {
 	for _, holder := range r.holders(ctx, f) {
 		for _, s := range r.slots {
-			if strings.HasPrefix(holder.Worker, s.id) && s.mu.TryLock() {
+			if s.runs(holder.Worker) && s.mu.TryLock() {
 				return s
 			}
 		}
@@ -94,6 +93,8 @@ func (r *run) breakLink(ctx context.Context, f schedule.Fault) (string, error) {
 	s := r.victim(ctx, f)
 	name := s.name
 	s.mu.Unlock()
+	s.deaf.Store(true)
+	defer s.deaf.Store(false)
 	defer s.link.Heal()
 	var only []int // none stands for all
 	if f.Pick%3 == 0 && f.Kind != schedule.FadeLink {
@@ -161,6 +162,11 @@ func (r *run) deleteRecord(ctx context.Context, f schedule.Fault) (string, error
 		return "", nil
 	}
 	g, target := holders[0].Grant, ""
+	for _, holder := range holders { // one that cannot hear of it goes on believing, beside its successor
+		if slices.ContainsFunc(r.slots, func(s *slot) bool { return s.runs(holder.Worker) && s.deaf.Load() }) {
+			g = holder.Grant
+		}
+	}
 	key := recordKey(g.Name)
 	r.log.Add(history.Event{Kind: history.Remove, Grant: g})
 	r.ifReachable(ctx, func(ctx context.Context, member *clientv3.Client) error {

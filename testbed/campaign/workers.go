@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/etcdlock/etcdlock/testbed/campaign/check"
@@ -20,6 +21,7 @@ import (
 type slot struct {
 	id   string
 	link *cluster.Link
+	deaf atomic.Bool // its link is under a fault
 
 	mu      sync.Mutex // held for as long as the worker is frozen or dead
 	started int
@@ -28,6 +30,9 @@ type slot struct {
 	input   io.WriteCloser
 	idle    bell
 }
+
+// runs reports whether a worker's name is one of the slot's.
+func (s *slot) runs(worker string) bool { return strings.HasPrefix(worker, s.id) }
 
 // A bell rings when it is written to.
 type bell chan struct{}
