@@ -1,0 +1,74 @@
+package etcdlock_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/etcdlock/etcdlock"
+)
+
+var errWork = errors.New("the work failed")
+
+func TestDoHoldsTheLockUntilCancelledWorkReturns(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{RenewEvery: 100 * time.Millisecond})
+	ctx, cancel := context.WithCancel(t.Context())
+	err := r.Do(ctx, "x", func(ctx context.Context, _ etcdlock.Token) error {
+		cancel()
+		<-ctx.Done()
+		r.awaitEvents(etcdlock.EventRenewed, len(r.reported(etcdlock.EventRenewed))+2)
+		_, err := r.rival().TryAcquire(t.Context(), "x")
+		isError(t, err, etcdlock.ErrHeld)
+		return ctx.Err()
+	})
+	isError(t, err, context.Canceled)
+	equal(t, "the lease after Do", r.leaseOf("x"), 0)
+}
+
+func TestDoReleasesOnAPanic(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{})
+	defer func() {
+		err, _ := recover().(error)
+		isError(t, err, errWork)
+		equal(t, "the lease after Do", r.leaseOf("x"), 0)
+	}()
+	_ = r.Do(t.Context(), "x", func(context.Context, etcdlock.Token) error { panic(errWork) })
+}
+
+func TestDoSaysThatTheLockEndedUnderTheWork(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		result func(context.Context) error
+		want   []error
+	}{
+		"nil":                 {func(context.Context) error { return nil }, []error{etcdlock.ErrLost}},
+		"the context's error": {context.Context.Err, []error{etcdlock.ErrLost}},
+		"the context's cause": {context.Cause, []error{etcdlock.ErrLost}},
+		"an error of its own": {func(context.Context) error { return errWork }, []error{etcdlock.ErrLost, errWork}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, etcdlock.Config{})
+			isError(t, r.Do(within(t, soon), "x", func(ctx context.Context, _ etcdlock.Token) error {
+				r.deleteRecord("x")
+				<-ctx.Done()
+				isError(t, context.Cause(ctx), etcdlock.ErrLost)
+				return c.result(ctx)
+			}), c.want...)
+		})
+	}
+	r := newRig(t, etcdlock.Config{})
+	isError(t, r.Do(t.Context(), "x", func(context.Context, etcdlock.Token) error { return r.Close() }), etcdlock.ErrClosed)
+	equal(t, "the lease after Do", r.leaseOf("x"), 0)
+}
+
+func TestDoReturnsTheWorksResultWhenOnlyTheReleaseFails(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	noError(t, r.Do(t.Context(), "x", func(context.Context, etcdlock.Token) error { r.link.Cut(); return nil }))
+	isError(t, r.awaitEvents(etcdlock.EventReleased, 1)[0].Err, etcdlock.ErrUnavailable)
+	r.link.Heal()
+	r.awaitFree("x")
+}

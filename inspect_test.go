@@ -1,0 +1,97 @@
+package etcdlock_test
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/embed"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/etcdtest"
+)
+
+func listed(t *testing.T, r *rig) (grants []etcdlock.Grant) {
+	t.Helper()
+	for g, err := range r.List(within(t, soon)) {
+		noError(t, err)
+		grants = append(grants, g)
+	}
+	return grants
+}
+
+func TestInspectShowsTheHolderAndTheTimeLeft(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	_, err := r.Inspect(t.Context(), "x")
+	isError(t, err, etcdlock.ErrNotHeld)
+	lock := r.lock("x")
+	record, err := r.rival().Inspect(t.Context(), "x")
+	noError(t, err)
+	equal(t, "the grant", record.Grant, lock.Grant())
+	if record.ExpiresIn < longTTL-soon || record.ExpiresIn > longTTL {
+		t.Fatalf("ExpiresIn is %v", record.ExpiresIn)
+	}
+}
+
+func TestListSkipsKeysThatAreNotRecords(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{})
+	for _, key := range []string{"/11/account/42", "/00/", "/20/x", "/meta", "x/10/account/42"} {
+		_, err := r.etcd.Put(t.Context(), r.cfg.Prefix+key, "not a record")
+		noError(t, err)
+	}
+	want := []etcdlock.Grant{r.lock("x").Grant()}
+	if got := listed(t, r); !slices.Equal(got, want) {
+		t.Fatalf("listed %v; want %v", got, want)
+	}
+}
+
+// It is not parallel, so that the heap it measures is its own.
+func TestListStreamsManyRecordsInBoundedMemory(t *testing.T) {
+	const records, batch = 100_000, 1000
+	cluster := etcdtest.New(t, etcdtest.WithConfig(func(cfg *embed.Config) { cfg.MaxTxnOps = batch }))
+	r := newRigOn(t, cluster, etcdlock.Config{}, nil)
+	for from := 0; from < records; from += batch {
+		puts := make([]clientv3.Op, batch)
+		for i := range puts {
+			puts[i] = clientv3.OpPut(r.key(fmt.Sprint(from+i)), "holder")
+		}
+		_, err := cluster.Client().Txn(t.Context()).Then(puts...).Commit()
+		noError(t, err)
+	}
+	heap := func() int64 {
+		var m runtime.MemStats
+		runtime.GC()
+		runtime.GC()
+		runtime.ReadMemStats(&m)
+		return int64(m.HeapAlloc)
+	}
+
+	n, before, grown := 0, heap(), int64(0)
+	var last etcdlock.Grant
+	for g, err := range r.List(within(t, 2*time.Minute)) {
+		noError(t, err)
+		if shard, prev := etcdlock.Shard(g.Name), etcdlock.Shard(last.Name); shard < prev || shard == prev && g.Name <= last.Name {
+			t.Fatalf("%q came after %q", g.Name, last.Name)
+		}
+		if last, n = g, n+1; n%30_000 == 1 {
+			grown = max(grown, heap()-before)
+		}
+	}
+	equal(t, "the number listed", n, records)
+	if grown > 4<<20 { // The records are over 10 MiB in memory.
+		t.Fatalf("the heap grew by %d bytes", grown)
+	}
+
+	requests := r.sent("Range")
+	for range r.List(t.Context()) {
+		break
+	}
+	if n := r.sent("Range") - requests; n > 3 {
+		t.Fatalf("%d requests for the first record", n)
+	}
+}

@@ -1,0 +1,220 @@
+package etcdlock_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock"
+)
+
+// With longTTL no renewal comes, so only the watch can have told the holder.
+func TestRemovedRecordEndsTheLockWithErrLost(t *testing.T) {
+	t.Parallel()
+	for name, remove := range map[string]func(*rig){
+		"deleted at once":     func(r *rig) { r.deleteRecord("x") },
+		"deleted later":       func(r *rig) { r.awaitWatch(); r.deleteRecord("x") },
+		"its lease revoked":   func(r *rig) { shared.ExpireLease(r.key("x")) },
+		"deleted and retaken": func(r *rig) { r.deleteRecord("x"); r.rival().lock("x") },
+		"overwritten": func(r *rig) {
+			_, err := shared.Client().Put(t.Context(), r.key("x"), "by hand")
+			noError(r.t, err)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, etcdlock.Config{TTL: longTTL})
+			lock := r.lock("x")
+			remove(r)
+			awaitEnd(t, lock, etcdlock.ErrLost)
+			isError(t, lock.Release(t.Context()), etcdlock.ErrLost)
+			isError(t, lock.Release(t.Context()), etcdlock.ErrLost)
+			_, err := lock.Detach()
+			isError(t, err, etcdlock.ErrLost)
+			noError(t, r.Close())
+			equal(t, "the number of losses", len(r.reported(etcdlock.EventLost)), 1)
+		})
+	}
+}
+
+func TestRemovalIsSeenWhenTheShardsWatchHasAlreadyPassedIt(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	neighbour := "n"
+	for i := 0; etcdlock.Shard(neighbour) != etcdlock.Shard("x"); i++ {
+		neighbour = fmt.Sprint("n", i)
+	}
+	first := r.lock(neighbour)
+	r.awaitWatch()
+	r.once("Txn", func() {
+		r.deleteRecord("x")
+		r.deleteRecord(neighbour)
+		awaitEnd(t, first, etcdlock.ErrLost)
+	})
+	awaitEnd(t, r.lock("x"), etcdlock.ErrLost)
+}
+
+func TestReleaseReportsALossThatNobodyHadNoticed(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	var err error
+	eventually(t, "a release that is sent only once", func() bool { // A second attempt could be what deleted the record.
+		r.once("Txn", func() { r.deleteRecord("x") })
+		lock := r.lock("x")
+		before := r.sent("Txn")
+		err = lock.Release(t.Context())
+		return r.sent("Txn") <= before+1
+	})
+	isError(t, err, etcdlock.ErrLost)
+	r.awaitEvents(etcdlock.EventLost, 1)
+}
+
+func TestRepeatedReleaseIsHarmless(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{})
+	first := r.lock("x")
+	noError(t, errors.Join(together(4, func(int) error { return first.Release(t.Context()) })...))
+	awaitEnd(t, first, etcdlock.ErrReleased)
+	second := r.lock("x") // Same holder, and most likely the same lease.
+	noError(t, first.Release(t.Context()))
+	isError(t, r.Release(t.Context(), first.Grant()), etcdlock.ErrLost)
+	record, err := r.Inspect(t.Context(), "x")
+	noError(t, err)
+	equal(t, "the grant", record.Grant, second.Grant())
+}
+
+func TestReleaseWorksWithACancelledContextAndEndsTheContextFirst(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	lock := r.lock("x")
+	r.link.HoldRequests()
+	released := make(chan error)
+	go func() { released <- lock.Release(within(t, 0)) }()
+	awaitEnd(t, lock, etcdlock.ErrReleased)
+	r.link.Heal()
+	noError(t, <-released)
+	equal(t, "the lease after Release", r.leaseOf("x"), 0)
+}
+
+func TestReleaseDoesNotTakeItsLostReplyForALoss(t *testing.T) {
+	t.Parallel()
+	for name, release := range map[string]func(*rig, *etcdlock.Lock) error{
+		"Lock":   func(_ *rig, l *etcdlock.Lock) error { return l.Release(t.Context()) },
+		"Client": func(r *rig, l *etcdlock.Lock) error { return r.Release(t.Context(), l.Grant()) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, etcdlock.Config{TTL: longTTL})
+			lock := r.lock("x")
+			r.link.LoseReplies()
+			released := make(chan error)
+			go func() { released <- release(r, lock) }()
+			r.awaitFree("x")
+			next := r.rival().lock("x")
+			r.link.Heal()
+			noError(t, <-released)
+			noError(t, next.Release(t.Context()))
+		})
+	}
+}
+
+func TestFailedReleaseCanBeCalledAgain(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	lock := r.lock("x")
+	r.link.LoseReplies()
+	isError(t, lock.Release(within(t, 500*time.Millisecond)), context.DeadlineExceeded, etcdlock.ErrUnavailable)
+	r.awaitFree("x")
+	r.link.Heal()
+	noError(t, lock.Release(t.Context()))
+}
+
+func TestDetachedGrantIsRenewedAndReleasedElsewhereOnlyOnAFullMatch(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{Holder: "a", TTL: longTTL})
+	lock := r.lock("x")
+	lease := r.leaseOf("x")
+	detachedUntil, err := lock.Detach()
+	noError(t, err)
+	awaitEnd(t, lock, etcdlock.ErrDetached)
+	noError(t, lock.Release(t.Context()))
+
+	text, err := json.Marshal(lock.Grant())
+	noError(t, err)
+	equal(t, "the JSON", string(text), fmt.Sprintf(`{"name":"x","holder":"a","token":%d}`, lock.Token()))
+	var g etcdlock.Grant
+	noError(t, json.Unmarshal(text, &g))
+
+	other := r.rival()
+	for _, wrong := range []etcdlock.Grant{
+		{Name: "x", Holder: "b", Token: g.Token}, {Name: "x", Holder: "a", Token: g.Token + 1},
+	} {
+		_, err := other.Renew(t.Context(), wrong)
+		isError(t, err, etcdlock.ErrLost)
+		isError(t, other.Release(t.Context(), wrong), etcdlock.ErrLost)
+	}
+	equal(t, "the keepalives for wrong grants", other.sent("keepalive"), 0)
+
+	validUntil, err := other.Renew(t.Context(), g)
+	noError(t, err)
+	if !validUntil.After(detachedUntil) || time.Until(validUntil) > longTTL*9/10 {
+		t.Fatalf("renewed until %v, from %v; want nine tenths of the lease's own TTL", validUntil, detachedUntil)
+	}
+	noError(t, other.Release(t.Context(), g))
+	equal(t, "the lease's life after Client.Release", r.alive(lease), true)
+	_, err = other.Renew(t.Context(), g)
+	isError(t, err, etcdlock.ErrLost)
+}
+
+func TestCloseEndsLocksAndCallsButDeletesNothing(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	lock := r.lock("x")
+	head, second := r.acquireLater(t.Context(), "x"), r.acquireLater(t.Context(), "x")
+	r.awaitEvents(etcdlock.EventRefused, 1)
+	noError(t, r.Close())
+
+	isError(t, context.Cause(lock.Context()), etcdlock.ErrClosed)
+	for _, waiter := range []func() (*etcdlock.Lock, error){head, second} {
+		_, err := waiter()
+		isError(t, err, etcdlock.ErrClosed)
+	}
+	_, err := r.TryAcquire(t.Context(), "y")
+	isError(t, err, etcdlock.ErrClosed)
+	_, err = r.rival().TryAcquire(t.Context(), "x")
+	isError(t, err, etcdlock.ErrHeld)
+	noError(t, lock.Release(t.Context()))
+	equal(t, "the lease after Release", r.leaseOf("x"), 0)
+}
+
+func TestDeadHoldersLockFreesItself(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: 3 * time.Second})
+	lock := r.lock("x")
+	noError(t, r.Close())
+	next, err := r.rival().Acquire(within(t, soon), "x")
+	noError(t, err)
+	if next.Token() <= lock.Token() || time.Now().Before(lock.ValidUntil()) {
+		t.Fatalf("token %d after %d, %v before its deadline", next.Token(), lock.Token(), time.Until(lock.ValidUntil()))
+	}
+}
+
+func TestCmpRefusesAStaleHolder(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{})
+	write := func(lock *etcdlock.Lock) bool {
+		resp, err := r.etcd.Txn(t.Context()).If(lock.Cmp()).Then(clientv3.OpPut(r.cfg.Prefix+"-data", "v")).Commit()
+		noError(t, err)
+		return resp.Succeeded
+	}
+	old := r.lock("x")
+	equal(t, "the holder's write", write(old), true)
+	shared.ExpireLease(r.key("x"))
+	equal(t, "a write while the lock is free", write(old), false)
+	next := r.lock("x")
+	equal(t, "the old holder's write", write(old), false)
+	equal(t, "the new holder's write", write(next), true)
+}

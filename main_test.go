@@ -1,0 +1,314 @@
+package etcdlock_test
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"path"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/goleak"
+	"google.golang.org/grpc"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/etcdtest"
+)
+
+// shared serves the tests that leave etcd itself alone. Each has a prefix and a link of its own.
+var shared *etcdtest.Cluster
+
+func TestMain(m *testing.M) {
+	// The tests mostly wait for leases, so more of them can run at once than there are cores. A flag still wins.
+	if err := flag.Set("test.parallel", "12"); err != nil {
+		log.Fatal(err)
+	}
+	var err error
+	if shared, err = etcdtest.Start(); err != nil {
+		log.Fatal(err)
+	}
+	code := m.Run()
+	if err := errors.Join(shared.Close(), goleak.Find()); err != nil {
+		log.Fatal(err)
+	}
+	os.Exit(code)
+}
+
+const (
+	soon    = 30 * time.Second // bounds a wait for something that must happen
+	longTTL = 5 * time.Minute  // for tests in which no lease may run out, or be renewed
+)
+
+var prefixes atomic.Int64
+
+// A rig is a Client under test, with its own link to etcd and a record of what it sends and reports.
+type rig struct {
+	*etcdlock.Client
+	t       *testing.T
+	cluster *etcdtest.Cluster
+	link    *etcdtest.Link
+	etcd    *clientv3.Client
+	cfg     etcdlock.Config
+
+	mu       sync.Mutex
+	requests []string // by method, with "Nested" or "Read" for those kinds of Txn
+	events   []etcdlock.Event
+	leases   []clientv3.LeaseID
+	after    func(request string) // runs between a reply and its delivery
+}
+
+func newRig(t *testing.T, cfg etcdlock.Config) *rig { return newRigOn(t, shared, cfg, nil) }
+
+func newRigOn(t *testing.T, cluster *etcdtest.Cluster, cfg etcdlock.Config, configure func(*clientv3.Config)) *rig {
+	t.Helper()
+	if cfg.Prefix == "" {
+		cfg.Prefix = fmt.Sprint("/test", prefixes.Add(1))
+	}
+	r := &rig{t: t, cluster: cluster, link: cluster.Link(), cfg: cfg}
+	r.etcd = r.link.NewClient(func(c *clientv3.Config) {
+		c.DialOptions = append(c.DialOptions, grpc.WithChainUnaryInterceptor(r.unary), grpc.WithChainStreamInterceptor(r.stream))
+		if configure != nil {
+			configure(c)
+		}
+	})
+	if cfg.OnEvent == nil {
+		cfg.OnEvent = func(e etcdlock.Event) {
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			r.events = append(r.events, e)
+		}
+	}
+	var err error
+	r.Client, err = etcdlock.New(r.etcd, cfg)
+	noError(t, err)
+	t.Cleanup(func() { noError(t, r.Close()) })
+	return r
+}
+
+// rival returns another Client on the same locks.
+func (r *rig) rival() *rig {
+	return newRigOn(r.t, r.cluster, etcdlock.Config{Prefix: r.cfg.Prefix, Holder: "rival"}, nil)
+}
+
+func (r *rig) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	request := path.Base(method)
+	if txn, ok := req.(*pb.TxnRequest); ok && txn.Success[0].GetRequestTxn() != nil {
+		request = "Nested"
+	} else if ok && txn.Success[0].GetRequestRange() != nil {
+		request = "Read"
+	}
+	r.note(request)
+	err := invoke(ctx, method, req, reply, cc, opts...)
+	r.mu.Lock()
+	if granted, ok := reply.(*pb.LeaseGrantResponse); ok && err == nil {
+		r.leases = append(r.leases, clientv3.LeaseID(granted.ID))
+	}
+	after := r.after
+	r.mu.Unlock()
+	if after != nil {
+		after(request)
+	}
+	return err
+}
+
+func (r *rig) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	r.note(path.Base(method))
+	s, err := open(ctx, desc, cc, method, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return notedStream{s, r}, nil
+}
+
+type notedStream struct {
+	grpc.ClientStream
+	r *rig
+}
+
+func (s notedStream) SendMsg(m any) error {
+	if _, ok := m.(*pb.LeaseKeepAliveRequest); ok {
+		s.r.note("keepalive")
+	}
+	return s.ClientStream.SendMsg(m)
+}
+
+func (s notedStream) RecvMsg(m any) error {
+	err := s.ClientStream.RecvMsg(m)
+	if resp, ok := m.(*pb.WatchResponse); ok && err == nil && resp.Created && !resp.Canceled {
+		s.r.note("watching")
+	}
+	return err
+}
+
+func (r *rig) note(request string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.requests = append(r.requests, request)
+}
+
+// once runs action after etcd's first reply to such a request, and holds back that reply and all others until then.
+func (r *rig) once(request string, action func()) {
+	var first sync.Once
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.after = func(got string) {
+		if got == request {
+			first.Do(action)
+		}
+	}
+}
+
+// sent counts the requests of these kinds, or of all.
+func (r *rig) sent(kinds ...string) (n int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, request := range r.requests {
+		if len(kinds) == 0 || slices.Contains(kinds, request) {
+			n++
+		}
+	}
+	return n
+}
+
+func (r *rig) reported(kind etcdlock.EventKind) []etcdlock.Event {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(r.events), func(e etcdlock.Event) bool { return e.Kind != kind })
+}
+
+func (r *rig) awaitEvents(kind etcdlock.EventKind, n int) []etcdlock.Event {
+	r.t.Helper()
+	eventually(r.t, fmt.Sprint(n, " events of kind ", kind), func() bool { return len(r.reported(kind)) >= n })
+	return r.reported(kind)
+}
+
+func (r *rig) awaitWatch() {
+	r.t.Helper()
+	eventually(r.t, "a watch", func() bool { return r.sent("watching") > 0 })
+}
+
+func (r *rig) key(name string) string {
+	return fmt.Sprintf("%s/%02d/%s", r.cfg.Prefix, etcdlock.Shard(name), name)
+}
+
+func (r *rig) lock(name string, opts ...etcdlock.Option) *etcdlock.Lock {
+	r.t.Helper()
+	lock, err := r.TryAcquire(within(r.t, soon), name, opts...)
+	noError(r.t, err)
+	return lock
+}
+
+// warm leaves the Client connected, with a spare lease.
+func (r *rig) warm() {
+	r.t.Helper()
+	noError(r.t, r.lock("warm-up").Release(r.t.Context()))
+}
+
+// leaseOf reads the record past the link. It is zero if there is none.
+func (r *rig) leaseOf(name string) clientv3.LeaseID {
+	r.t.Helper()
+	resp, err := r.cluster.Client().Get(within(r.t, soon), r.key(name))
+	noError(r.t, err)
+	if len(resp.Kvs) == 0 {
+		return 0
+	}
+	return clientv3.LeaseID(resp.Kvs[0].Lease)
+}
+
+func (r *rig) awaitFree(name string) {
+	r.t.Helper()
+	eventually(r.t, "the record of "+name+" to go", func() bool { return r.leaseOf(name) == 0 })
+}
+
+func (r *rig) alive(id clientv3.LeaseID) bool {
+	r.t.Helper()
+	resp, err := r.cluster.Client().TimeToLive(within(r.t, soon), id)
+	noError(r.t, err)
+	return resp.GrantedTTL > 0
+}
+
+// deleteRecord does what an operator might.
+func (r *rig) deleteRecord(name string) {
+	r.t.Helper()
+	_, err := r.cluster.Client().Delete(within(r.t, soon), r.key(name))
+	noError(r.t, err)
+}
+
+// acquireLater starts an Acquire, and returns a function that waits for it.
+func (r *rig) acquireLater(ctx context.Context, name string) func() (*etcdlock.Lock, error) {
+	result := sync.OnceValues(func() (*etcdlock.Lock, error) { return r.Acquire(ctx, name) })
+	go result() //nolint:errcheck // The caller gets the same result.
+	return result
+}
+
+func within(t *testing.T, d time.Duration) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), d)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+func eventually(t *testing.T, what string, condition func() bool) {
+	t.Helper()
+	tick, limit := time.Tick(5*time.Millisecond), time.After(soon)
+	for !condition() {
+		select {
+		case <-tick:
+		case <-limit:
+			t.Fatalf("waited in vain for %s", what)
+		}
+	}
+}
+
+func awaitEnd(t *testing.T, lock *etcdlock.Lock, cause error) {
+	t.Helper()
+	eventually(t, "the lock to end", func() bool { return lock.Context().Err() != nil })
+	isError(t, context.Cause(lock.Context()), cause)
+	isError(t, lock.Err(), cause)
+}
+
+func noError(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// isError checks that err matches everything wanted, and none of the other errors that callers tell apart.
+func isError(t *testing.T, err error, want ...error) {
+	t.Helper()
+	for _, kind := range append([]error{
+		etcdlock.ErrHeld, etcdlock.ErrLost, etcdlock.ErrNotHeld, etcdlock.ErrStale, etcdlock.ErrUnavailable,
+		etcdlock.ErrInvalid, etcdlock.ErrRewound, etcdlock.ErrReleased, etcdlock.ErrDetached, etcdlock.ErrClosed,
+		context.Canceled, context.DeadlineExceeded,
+	}, want...) {
+		if got := errors.Is(err, kind); got != slices.Contains(want, kind) {
+			t.Fatalf("error %q: matching %q is %v", fmt.Sprint(err), kind, got)
+		}
+	}
+}
+
+func equal[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Fatalf("%s is %v; want %v", what, got, want)
+	}
+}
+
+// together runs n calls at once, and returns their errors.
+func together(n int, call func(i int) error) []error {
+	errs := make([]error, n)
+	var wg sync.WaitGroup
+	for i := range n {
+		wg.Go(func() { errs[i] = call(i) })
+	}
+	wg.Wait()
+	return errs
+}

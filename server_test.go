@@ -1,0 +1,146 @@
+package etcdlock_test
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/namespace"
+	"go.etcd.io/etcd/server/v3/embed"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/etcdtest"
+)
+
+// useEverything goes through each kind of request: grants alone and combined, renewals, watches, reads and releases.
+func useEverything(t *testing.T, r *rig) {
+	t.Helper()
+	locks := r.lockMany(20)
+	r.awaitEvents(etcdlock.EventRenewed, len(r.reported(etcdlock.EventRenewed))+len(locks))
+	equal(t, "the number listed", len(listed(t, r)), len(locks))
+	g := locks[0].Grant()
+	record, err := r.Inspect(t.Context(), g.Name)
+	noError(t, err)
+	equal(t, "the grant", record.Grant, g)
+	_, err = r.Renew(t.Context(), g)
+	noError(t, err)
+	noError(t, r.Release(t.Context(), g))
+	awaitEnd(t, locks[0], etcdlock.ErrLost)
+	noError(t, errors.Join(together(len(locks)-1, func(i int) error { return locks[i+1].Release(t.Context()) })...))
+}
+
+func TestWorksOverTLS(t *testing.T) {
+	t.Parallel()
+	cluster := etcdtest.New(t, etcdtest.WithConfig(func(cfg *embed.Config) { cfg.ClientAutoTLS = true }))
+	useEverything(t, newRigOn(t, cluster, etcdlock.Config{RenewEvery: time.Second}, func(c *clientv3.Config) {
+		c.TLS = &tls.Config{InsecureSkipVerify: true} // The certificate is the server's own invention.
+	}))
+}
+
+func TestStaysInsideANamespace(t *testing.T) {
+	t.Parallel()
+	wrap := func(r *rig) *rig {
+		r.etcd.KV = namespace.NewKV(r.etcd.KV, "/ns")
+		r.etcd.Lease = namespace.NewLease(r.etcd.Lease, "/ns")
+		r.etcd.Watcher = namespace.NewWatcher(r.etcd.Watcher, "/ns")
+		return r
+	}
+	useEverything(t, wrap(newRig(t, etcdlock.Config{RenewEvery: time.Second})))
+
+	r := wrap(newRig(t, etcdlock.Config{TTL: longTTL}))
+	lock := r.lock("x")
+	equal(t, "the lease outside the namespace", r.leaseOf("x"), 0)
+	shared.ExpireLease("/ns" + r.key("x"))
+	awaitEnd(t, lock, etcdlock.ErrLost) // By the watch.
+}
+
+// withAuth starts a cluster whose user "app" may use only the keys that begin with prefix.
+func withAuth(t *testing.T, prefix string) (cluster *etcdtest.Cluster, login func(*clientv3.Config)) {
+	cluster = etcdtest.New(t, etcdtest.WithConfig(func(cfg *embed.Config) { cfg.BcryptCost, cfg.AuthTokenTTL = 4, 1 }))
+	etcd, ctx := cluster.Client(), t.Context()
+	for _, user := range []string{"root", "app"} {
+		_, err1 := etcd.UserAdd(ctx, user, "secret")
+		_, err2 := etcd.RoleAdd(ctx, user)
+		_, err3 := etcd.UserGrantRole(ctx, user, user)
+		noError(t, errors.Join(err1, err2, err3))
+	}
+	_, err := etcd.RoleGrantPermission(ctx, "app", prefix, clientv3.GetPrefixRangeEnd(prefix), clientv3.PermissionType(clientv3.PermReadWrite))
+	noError(t, err)
+	_, err = etcd.AuthEnable(ctx)
+	noError(t, err)
+	return cluster, func(c *clientv3.Config) { c.Username, c.Password = "app", "secret" }
+}
+
+func TestWorksAsAUserLimitedToThePrefix(t *testing.T) {
+	t.Parallel()
+	cluster, login := withAuth(t, "/app/")
+	useEverything(t, newRigOn(t, cluster, etcdlock.Config{Prefix: "/app", RenewEvery: 500 * time.Millisecond}, login))
+
+	_, err := newRigOn(t, cluster, etcdlock.Config{Prefix: "/other"}, login).Acquire(within(t, soon), "x")
+	isError(t, err, rpctypes.ErrPermissionDenied)
+}
+
+func TestEverythingGoesOnWhenTheAuthTokenExpires(t *testing.T) {
+	t.Parallel()
+	cluster, login := withAuth(t, "/app/")
+	// The token lasts a second from its last use, so it has expired by each renewal.
+	r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app"}, login)
+	lock := r.lock("x")
+	r.awaitEvents(etcdlock.EventRenewed, 1)
+	logins := r.sent("Authenticate")
+	outlive(t, lock)
+	if r.sent("Authenticate") == logins {
+		t.Fatal("the token never expired")
+	}
+	watches := r.sent("watching")
+	second := r.lock("y")
+	eventually(t, "a new watch beside the old stream", func() bool { return r.sent("watching") > watches })
+	noError(t, errors.Join(lock.Release(t.Context()), second.Release(t.Context())))
+}
+
+func TestOutOfSpaceIsNamedWhileRenewalAndReleaseWork(t *testing.T) {
+	t.Parallel()
+	cluster := etcdtest.New(t, etcdtest.WithConfig(func(cfg *embed.Config) { cfg.QuotaBackendBytes = 1 << 20 }))
+	r := newRigOn(t, cluster, etcdlock.Config{RenewEvery: time.Second}, nil)
+	locks := r.lockMany(20)
+	eventually(t, "the quota to fill", func() bool {
+		_, err := cluster.Client().Put(t.Context(), "filler", strings.Repeat("x", 200<<10))
+		return errors.Is(err, rpctypes.ErrNoSpace)
+	})
+	r.awaitEvents(etcdlock.EventRenewed, len(r.reported(etcdlock.EventRenewed))+2*len(locks))
+	for _, err := range together(len(locks), func(i int) error {
+		if err := locks[i].Release(t.Context()); err != nil {
+			return err
+		}
+		_, err := r.Acquire(within(t, soon), fmt.Sprint(i))
+		return err
+	}) {
+		isError(t, err, rpctypes.ErrNoSpace)
+	}
+	eventually(t, "every record to go", func() bool { return len(listed(t, r)) == 0 })
+}
+
+// A new cluster behind the same client is what a restore of an old snapshot looks like to it.
+func TestRewoundEtcdGivesErrRewoundAndNoLock(t *testing.T) {
+	t.Parallel()
+	r := newRigOn(t, etcdtest.New(t), etcdlock.Config{TTL: longTTL}, nil)
+	for range 5 {
+		r.warm()
+	}
+	old := r.cluster
+	r.cluster = etcdtest.New(t)
+	r.etcd.SetEndpoints(r.cluster.Endpoints()...)
+	old.StopMember(0)
+	err := r.Do(within(t, soon), "x", func(context.Context, etcdlock.Token) error { return errWork })
+	isError(t, err, etcdlock.ErrRewound)
+	if !strings.Contains(err.Error(), "--bump-revision") {
+		t.Fatalf("error %q does not name the remedy", err)
+	}
+	r.awaitFree("x")
+}

@@ -1,0 +1,74 @@
+package etcdlock_test
+
+import (
+	"context"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/etcdlock/etcdlock"
+)
+
+func isInvalid(t *testing.T, err error, mentions ...string) {
+	t.Helper()
+	isError(t, err, etcdlock.ErrInvalid)
+	for _, mention := range mentions {
+		if !strings.Contains(err.Error(), mention) {
+			t.Fatalf("error %q does not mention %q", err, mention)
+		}
+	}
+}
+
+func TestBadArgumentsAreInvalidBeforeAnyRequest(t *testing.T) {
+	t.Parallel()
+	r, ctx := newRig(t, etcdlock.Config{}), t.Context()
+	work := func(context.Context, etcdlock.Token) error { return nil }
+	grantCalls := func(g etcdlock.Grant, mentions ...string) {
+		_, err := r.Renew(ctx, g)
+		isInvalid(t, err, mentions...)
+		isInvalid(t, r.Release(ctx, g), mentions...)
+	}
+	for text, cause := range map[string]string{
+		"": "empty", strings.Repeat("n", 1025): "1025 bytes", "a\nb": "control", "a\x00": "control", "\u0085": "control",
+		"\xff": "not UTF-8",
+	} {
+		_, err := r.TryAcquire(ctx, text)
+		isInvalid(t, err, "name", cause, "1024")
+		_, err = r.Inspect(ctx, text)
+		isInvalid(t, err, "name", cause, "1024")
+		isInvalid(t, r.Do(ctx, text, work), "name", cause, "1024")
+		_, err = r.Acquire(ctx, "x", etcdlock.WithHolder(text))
+		isInvalid(t, err, "holder", cause, "256")
+		grantCalls(etcdlock.Grant{Name: text, Holder: "a", Token: 1}, "name", cause)
+		grantCalls(etcdlock.Grant{Name: "x", Holder: text, Token: 1}, "holder", cause)
+	}
+	grantCalls(etcdlock.Grant{Name: "x", Holder: "a"}, "token is 0", "1 or more")
+	grantCalls(etcdlock.Grant{Name: "x", Holder: "a", Token: -1}, "token is -1")
+	isInvalid(t, r.Do(ctx, "x", nil), "work")
+	isInvalid(t, r.Do(ctx, "x", work, nil), "Option")
+	_, err := r.Acquire(within(t, 0), "x")
+	isError(t, err, context.DeadlineExceeded)
+	equal(t, "the number of requests", r.sent(), 0)
+}
+
+func TestNonsenseConfigIsInvalid(t *testing.T) {
+	for _, c := range []struct {
+		cfg      etcdlock.Config
+		mentions []string
+	}{
+		{etcdlock.Config{TTL: time.Second}, []string{"TTL is 1s", "at least 2"}},
+		{etcdlock.Config{TTL: 10}, []string{"TTL is 10ns"}},
+		{etcdlock.Config{TTL: -2 * time.Second}, []string{"TTL is -2s"}},
+		{etcdlock.Config{TTL: 2500 * time.Millisecond}, []string{"whole seconds"}},
+		{etcdlock.Config{RenewEvery: 4 * time.Second}, []string{"RenewEvery is 4s", "a third"}},
+		{etcdlock.Config{RenewEvery: 3}, []string{"RenewEvery is 3ns"}},
+		{etcdlock.Config{RenewEvery: -time.Second}, []string{"RenewEvery is -1s"}},
+		{etcdlock.Config{Holder: strings.Repeat("h", 257)}, []string{"holder has 257 bytes", "256"}},
+		{etcdlock.Config{Prefix: "/a\n"}, []string{"Prefix", "control"}},
+	} {
+		_, err := etcdlock.New(shared.Client(), c.cfg)
+		isInvalid(t, err, c.mentions...)
+	}
+	_, err := etcdlock.New(nil, etcdlock.Config{})
+	isInvalid(t, err, "nil")
+}

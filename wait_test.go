@@ -1,0 +1,132 @@
+package etcdlock_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/etcdtest"
+)
+
+func TestWaiterWakesWhenTheReleaseFallsBetweenRefusalAndWatch(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{})
+	first := r.rival().lock("x")
+	r.once("Txn", func() { noError(t, first.Release(t.Context())) })
+	_, err := r.Acquire(within(t, soon), "x")
+	noError(t, err)
+	r.awaitEvents(etcdlock.EventRefused, 1)
+}
+
+func TestWaiterWithoutAWatchStillGetsTheLock(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{})
+	noError(t, r.etcd.Watcher.Close())
+	first := r.rival().lock("x")
+	result := r.acquireLater(within(t, soon), "x")
+	r.awaitEvents(etcdlock.EventRefused, 1)
+	noError(t, first.Release(t.Context()))
+	_, err := result()
+	noError(t, err)
+}
+
+func TestWaiterWhoseLeaseDiesIsGrantedALiveOne(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	first := r.rival().lock("x")
+	result := r.acquireLater(within(t, soon), "x")
+	r.awaitEvents(etcdlock.EventRefused, 1)
+	r.mu.Lock()
+	leases := r.leases
+	r.mu.Unlock()
+	for _, id := range leases {
+		_, _ = shared.Client().Revoke(t.Context(), id) // Fails only if the Client has revoked it already.
+	}
+	equal(t, "the records while one waits", len(listed(t, r)), 1)
+	noError(t, first.Release(t.Context()))
+	_, err := result()
+	noError(t, err)
+	equal(t, "the lease's life", r.alive(r.leaseOf("x")), true)
+}
+
+func TestOnlyTheHeadOfALineAsksAndAllShareItsOutcome(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{})
+	first := r.rival().lock("x")
+	head := r.acquireLater(within(t, soon), "x")
+	r.awaitEvents(etcdlock.EventRefused, 1)
+	ctx := within(t, 300*time.Millisecond)
+	for _, err := range together(50, func(int) error { _, err := r.Acquire(ctx, "x"); return err }) {
+		isError(t, err, context.DeadlineExceeded, etcdlock.ErrHeld)
+		held, _ := errors.AsType[*etcdlock.HeldError](err)
+		equal(t, "the token in the way", held.Token, first.Token())
+	}
+	equal(t, "the callers that etcd refused", len(r.reported(etcdlock.EventRefused)), 1)
+	_, err := r.TryAcquire(t.Context(), "x") // It joins no line.
+	isError(t, err, etcdlock.ErrHeld)
+	noError(t, first.Release(t.Context()))
+	_, err = head()
+	noError(t, err)
+}
+
+func TestOutageIsReportedOnTimeAndNeverAsHeld(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	g := r.lock("x").Grant()
+	waiter, stop := context.WithCancel(t.Context())
+	refusedEarlier := r.acquireLater(waiter, "x")
+	r.awaitEvents(etcdlock.EventRefused, 1)
+	r.link.Cut()
+
+	calls := []func(context.Context) error{
+		func(ctx context.Context) error { _, err := r.TryAcquire(ctx, "x"); return err },
+		func(ctx context.Context) error { _, err := r.Inspect(ctx, "x"); return err },
+		func(ctx context.Context) error { _, err := r.Renew(ctx, g); return err },
+		func(ctx context.Context) error { return r.Release(ctx, g) },
+		func(ctx context.Context) (err error) {
+			for _, err = range r.List(ctx) { //nolint:revive // The last item is the error.
+			}
+			return err
+		},
+	}
+	// That these match the context's error shows that they did not wait for the Client's own limit.
+	ctx := within(t, 200*time.Millisecond)
+	for _, err := range together(len(calls), func(i int) error { return calls[i](ctx) }) {
+		isError(t, err, context.DeadlineExceeded, etcdlock.ErrUnavailable)
+	}
+	for _, err := range together(len(calls), func(i int) error { return calls[i](within(t, soon)) }) {
+		isError(t, err, etcdlock.ErrUnavailable)
+	}
+	_, err := r.Acquire(within(t, 200*time.Millisecond), "x")
+	isError(t, err, context.DeadlineExceeded, etcdlock.ErrUnavailable)
+	stop()
+	_, err = refusedEarlier()
+	isError(t, err, context.Canceled, etcdlock.ErrUnavailable)
+}
+
+func TestNoQuorumMeansNoGrantAndAcquireRidesItOut(t *testing.T) {
+	t.Parallel()
+	r := newRigOn(t, etcdtest.New(t, etcdtest.WithMembers(3)), etcdlock.Config{TTL: 3 * time.Second}, nil)
+	held, err := r.Acquire(within(t, soon), "held")
+	noError(t, err)
+	leader := r.cluster.Leader()
+	r.cluster.StopMember((leader + 1) % 3)
+	r.cluster.StopMember((leader + 2) % 3)
+	waiter := r.acquireLater(within(t, 2*soon), "x")
+	_, err = r.TryAcquire(t.Context(), "y")
+	isError(t, err, etcdlock.ErrUnavailable)
+	awaitEnd(t, held, etcdlock.ErrLost)
+	r.cluster.RestartMember((leader + 1) % 3)
+	_, err = waiter()
+	noError(t, err)
+}
+
+func TestAcquireStopsWhenTheEtcdClientIsClosed(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{})
+	noError(t, r.etcd.Close())
+	_, err := r.Acquire(within(t, soon), "x")
+	isError(t, err, etcdlock.ErrClosed)
+}
