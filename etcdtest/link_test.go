@@ -142,7 +142,7 @@ func TestDelaySparesRequestsAndEndsAtHeal(t *testing.T) {
 	link.Delay(time.Hour)
 	outcome := putAsync(patient(t), link.Client(), "k", "v")
 	if resp := <-applied; len(resp.Events) != 1 || len(outcome) != 0 {
-		t.Fatalf("%d events and %d replies; want the request applied and not yet answered", len(resp.Events), len(outcome))
+		t.Fatalf("%d events and %d replies; want it applied but unanswered", len(resp.Events), len(outcome))
 	}
 	link.Heal()
 	check(t, <-outcome)

@@ -15,7 +15,9 @@ type timeline struct {
 	start time.Time
 }
 
-func newTimeline(out io.Writer) *timeline { return &timeline{out: log.New(out, "", 0), start: time.Now()} }
+func newTimeline(out io.Writer) *timeline {
+	return &timeline{out: log.New(out, "", 0), start: time.Now()}
+}
 
 func (t *timeline) heading(format string, args ...any) { t.out.Printf("\n"+format, args...) }
 
