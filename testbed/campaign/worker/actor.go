@@ -24,14 +24,18 @@ func (a *actor) run(ctx context.Context, start time.Time) {
 	for sleep(ctx, tick-time.Since(start)%tick) {
 		client := a.client.Load()
 		switch n := a.rng.IntN(20); {
-		case n < 6:
-			a.hold(a.acquire(history.OpTryAcquire, client.TryAcquire))
+		case n < 4:
+			a.hold(a.try(client, a.patience()))
+		case n < 6: // The first leaves a spare lease, so the second gives up on its grant, with the third on its heels.
+			a.hold(a.try(client, a.patience()))
+			a.hold(a.try(client, between(a.rng, 300*time.Microsecond, 3*time.Millisecond)))
+			a.hold(a.try(client, a.patience()))
 		case n < 9:
-			a.hold(a.acquire(history.OpAcquire, client.Acquire))
+			a.hold(a.acquire(history.OpAcquire, client.Acquire, a.patience()))
 		case n < 12:
 			a.do(client)
 		case n < 14:
-			a.detach(client, a.acquire(history.OpTryAcquire, client.TryAcquire))
+			a.detach(client, a.try(client, a.patience()))
 		case n < 16:
 			g, ok, err := a.resource.Take()
 			if must(err); ok {
@@ -75,8 +79,8 @@ func (a *actor) wish() (history.Grant, []etcdlock.Option) {
 type acquireFunc func(context.Context, string, ...etcdlock.Option) (*etcdlock.Lock, error)
 
 // acquire returns nil if it got no lock.
-func (a *actor) acquire(op history.Op, f acquireFunc) *etcdlock.Lock {
-	ctx, cancel := a.context()
+func (a *actor) acquire(op history.Op, f acquireFunc, patience time.Duration) *etcdlock.Lock {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
 	g, opts := a.wish()
 	c := a.call(ctx, op, g)
@@ -86,6 +90,10 @@ func (a *actor) acquire(op history.Op, f acquireFunc) *etcdlock.Lock {
 	}
 	c.end(err)
 	return lock
+}
+
+func (a *actor) try(client *etcdlock.Client, patience time.Duration) *etcdlock.Lock {
+	return a.acquire(history.OpTryAcquire, client.TryAcquire, patience)
 }
 
 func (a *actor) hold(lock *etcdlock.Lock) {
