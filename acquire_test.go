@@ -138,7 +138,7 @@ func TestCancelledAcquireLeavesNoOrphan(t *testing.T) {
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	ctx, cancel := context.WithCancel(t.Context())
 	returned := make(chan struct{})
-	r.once("Txn", func() { cancel(); <-returned })
+	r.afterNextWrite(func() { cancel(); <-returned })
 	_, err := r.TryAcquire(ctx, "x")
 	close(returned)
 	isError(t, err, context.Canceled)
@@ -158,13 +158,13 @@ func TestLostReplyLeavesNoOrphan(t *testing.T) {
 	r.warm()
 	r.link.LoseReplies()
 	ctx, cancel := context.WithCancel(t.Context())
-	result := r.acquireLater(ctx, "x")
-	eventually(t, "the grant to be applied", func() bool { return r.leaseOf("x") != 0 })
+	result := r.acquireLater(ctx, "unheard")
+	eventually(t, "the grant to be applied", func() bool { return r.leaseOf("unheard") != 0 })
 	cancel()
 	if _, err := result(); !errors.Is(err, context.Canceled) {
 		t.Fatal(err)
 	}
-	r.awaitFree("x")
+	r.awaitFree("unheard")
 }
 
 func TestRetryAfterLostReplyKnowsItsOwnRecord(t *testing.T) {
@@ -218,7 +218,7 @@ func TestDeadSpareLeaseIsReplaced(t *testing.T) {
 func TestGrantAnsweredAfterItsDeadlineIsNotReturned(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: 2 * time.Second})
-	r.once("Txn", func() { r.awaitFree("x") })
+	r.afterNextWrite(func() { r.awaitFree("x") })
 	_, err := r.TryAcquire(t.Context(), "x")
 	isError(t, err, etcdlock.ErrUnavailable)
 }

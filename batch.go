@@ -111,9 +111,7 @@ func (b *batcher[Q, A]) launch() {
 		}
 		b.lanes++
 		b.client.spawn(func() {
-			vacate := sync.OnceFunc(b.vacateLane)
-			defer vacate()
-			defer time.AfterFunc(b.client.patience(), vacate).Stop()
+			defer b.client.whenDoneOrSlow(b.vacateLane)()
 			b.deliver(ctx, batch)
 		})
 	}

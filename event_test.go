@@ -25,7 +25,7 @@ func TestEventsTellALocksStoryInOrder(t *testing.T) {
 	noError(t, lock.Release(t.Context()))
 	noError(t, r.Close())
 
-	story := slices.CompactFunc(r.events, func(a, b etcdlock.Event) bool { return a.Kind == b.Kind && a.Kind == "renewed" })
+	story := slices.CompactFunc(r.events, func(a, b etcdlock.Event) bool { return a.Kind == "renewed" && b.Kind == "renewed" })
 	var kinds []etcdlock.EventKind
 	for _, e := range story {
 		kinds = append(kinds, e.Kind)

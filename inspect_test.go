@@ -88,7 +88,8 @@ func TestListStreamsManyRecordsInBoundedMemory(t *testing.T) {
 	}
 
 	requests := r.sent("Range")
-	for range r.List(t.Context()) {
+	for _, err := range r.List(t.Context()) {
+		noError(t, err)
 		break
 	}
 	if n := r.sent("Range") - requests; n > 3 {

@@ -50,7 +50,7 @@ func TestRemovalIsSeenWhenTheShardsWatchHasAlreadyPassedIt(t *testing.T) {
 	}
 	first := r.lock(neighbour)
 	r.awaitWatch()
-	r.once("Txn", func() {
+	r.afterNextWrite(func() {
 		r.deleteRecord("x")
 		r.deleteRecord(neighbour)
 		awaitEnd(t, first, etcdlock.ErrLost)
@@ -63,7 +63,7 @@ func TestReleaseReportsALossThatNobodyHadNoticed(t *testing.T) {
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	var err error
 	eventually(t, "a release that is sent only once", func() bool { // A second attempt could be what deleted the record.
-		r.once("Txn", func() { r.deleteRecord("x") })
+		r.afterNextWrite(func() { r.deleteRecord("x") })
 		lock := r.lock("x")
 		before := r.sent("Txn")
 		err = lock.Release(t.Context())

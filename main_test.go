@@ -154,13 +154,13 @@ func (r *rig) note(request string) {
 	r.requests = append(r.requests, request)
 }
 
-// once runs action after etcd's first reply to such a request, and holds back that reply and all others until then.
-func (r *rig) once(request string, action func()) {
+// afterNextWrite runs action once etcd has answered the next grant or release, and holds the answer back until then.
+func (r *rig) afterNextWrite(action func()) {
 	var first sync.Once
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.after = func(got string) {
-		if got == request {
+		if got == "Txn" {
 			first.Do(action)
 		}
 	}

@@ -161,20 +161,20 @@ func (c *Client) renewGrant(ctx context.Context, g Grant) (time.Time, error) {
 	if !g.matches(read.record) {
 		return time.Time{}, errNoSuchGrant
 	}
-	resp, err := ask(ctx, c, func(ctx context.Context) (*clientv3.LeaseKeepAliveResponse, error) {
+	ka, err := ask(ctx, c, func(ctx context.Context) (keepalive, error) {
 		resp, err := c.etcd.KeepAliveOnce(ctx, clientv3.LeaseID(read.record.Lease))
 		if resp != nil { // "Lease not found" comes with a reply, and is judged too: a former leader may say it.
-			return resp, nil
+			return keepaliveOf(resp.TTL, resp.ResponseHeader), nil
 		}
-		return nil, err
+		return keepalive{}, err
 	})
 	if err != nil {
 		return time.Time{}, err
 	}
-	renewed := lease{ttl: time.Duration(resp.TTL) * time.Second, confirmed: sent}
-	if err := judge(keepalive{ttl: renewed.ttl, term: resp.GetRaftTerm()}, read); err != nil {
+	if err := judge(ka, read); err != nil {
 		return time.Time{}, err
 	}
+	renewed := lease{ttl: ka.ttl, confirmed: sent}
 	if renewed.expired(time.Now()) {
 		return time.Time{}, fmt.Errorf("%w: the renewal was answered too late to count", ErrUnavailable)
 	}

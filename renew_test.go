@@ -156,10 +156,10 @@ func TestCompactedWatchIsNoLossAndHidesNone(t *testing.T) {
 			noError(t, err)
 		}
 	}
-	r.once("Txn", compact)
+	r.afterNextWrite(compact)
 	kept := r.lock("x")
 	eventually(t, "a second watch and a read", func() bool { return r.sent("watching") >= 2 && r.sent("Read") >= 1 })
-	r.once("Txn", func() { r.deleteRecord("y"); compact() })
+	r.afterNextWrite(func() { r.deleteRecord("y"); compact() })
 	awaitEnd(t, r.lock("y"), etcdlock.ErrLost)
 	noError(t, kept.Err())
 	r.deleteRecord("x")

@@ -23,6 +23,17 @@ var errNoAnswer = fmt.Errorf("%w: no answer", ErrUnavailable)
 // patience is how long an attempt runs before it gets company.
 func (c *Client) patience() time.Duration { return min(300*time.Millisecond, c.cfg.TTL/10) }
 
+// whenDoneOrSlow runs next once: when done is called, or when the Client's patience is up. It lets others take turns
+// behind a request without hanging with it.
+func (c *Client) whenDoneOrSlow(next func()) (done func()) {
+	timer := time.AfterFunc(c.patience(), next)
+	return func() {
+		if timer.Stop() {
+			next()
+		}
+	}
+}
+
 // ask makes one request to etcd, and returns the first answer or lasting error. An attempt that fails in passing is
 // made again. One that is slow, as a third are when one member of three is frozen, is joined by another: cancelling
 // it instead would never succeed on a slow link. So etcd may apply the request more than once, and after ask returns.

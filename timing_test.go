@@ -18,9 +18,9 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-func onFakeTime(t *testing.T, cfg Config, test func(*testing.T, *Client)) {
+func onFakeTime(t *testing.T, test func(*testing.T, *Client)) {
 	synctest.Test(t, func(t *testing.T) {
-		c, err := New(clientv3.NewCtxClient(context.Background()), cfg)
+		c, err := New(clientv3.NewCtxClient(context.Background()), Config{})
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -40,7 +40,7 @@ func took(t *testing.T, what string, since time.Time, least, most time.Duration)
 }
 
 func TestSlowAttemptGetsCompanyAndIsNotCancelled(t *testing.T) {
-	onFakeTime(t, Config{}, func(t *testing.T, c *Client) {
+	onFakeTime(t, func(t *testing.T, c *Client) {
 		var attempts atomic.Int64
 		began := time.Now()
 		winner, err := ask(t.Context(), c, func(ctx context.Context) (int64, error) {
@@ -71,7 +71,7 @@ func TestSlowAttemptGetsCompanyAndIsNotCancelled(t *testing.T) {
 }
 
 func TestSlowEtcdIsNotMadeSlowerAndABurstIsServedInTurn(t *testing.T) {
-	onFakeTime(t, Config{}, func(t *testing.T, c *Client) {
+	onFakeTime(t, func(t *testing.T, c *Client) {
 		const burst = 10 * maxLeaseRequests
 		run := func(delay time.Duration) (attempts, failures int64) {
 			var sent, failed atomic.Int64
@@ -101,7 +101,7 @@ func TestSlowEtcdIsNotMadeSlowerAndABurstIsServedInTurn(t *testing.T) {
 }
 
 func TestRequestGivesUpAfterFiveSecondsOrOnALastingError(t *testing.T) {
-	onFakeTime(t, Config{}, func(t *testing.T, c *Client) {
+	onFakeTime(t, func(t *testing.T, c *Client) {
 		for _, kind := range []struct {
 			failure, want error
 			after         time.Duration
@@ -124,7 +124,7 @@ func TestRequestGivesUpAfterFiveSecondsOrOnALastingError(t *testing.T) {
 }
 
 func TestLoneCallGoesAtOnceAndACallerWhoLeavesFailsNoOther(t *testing.T) {
-	onFakeTime(t, Config{}, func(t *testing.T, c *Client) {
+	onFakeTime(t, func(t *testing.T, c *Client) {
 		const roundTrip = 10 * time.Millisecond
 		var sent []string
 		b := newBatcher(c, func(ctx context.Context, requests []int) ([]int, error) {
@@ -183,7 +183,7 @@ func heldLock(t *testing.T, c *Client, delay time.Duration, term func() uint64) 
 func TestLockEndsNineTenthsOfATTLAfterTheLastGoodRenewalWasSent(t *testing.T) {
 	for name, later := range map[string]uint64{"silence": 0, "a former leader's answers": 1} {
 		t.Run(name, func(t *testing.T) {
-			onFakeTime(t, Config{}, func(t *testing.T, c *Client) {
+			onFakeTime(t, func(t *testing.T, c *Client) {
 				began := time.Now()
 				l := heldLock(t, c, 2*time.Second, func() uint64 {
 					if time.Since(began) <= 6*time.Second { // The renewals at 3 s and 6 s.
@@ -202,7 +202,7 @@ func TestLockEndsNineTenthsOfATTLAfterTheLastGoodRenewalWasSent(t *testing.T) {
 }
 
 func TestFailedRenewalIsTriedAgainAtOnce(t *testing.T) {
-	onFakeTime(t, Config{}, func(t *testing.T, c *Client) {
+	onFakeTime(t, func(t *testing.T, c *Client) {
 		var attempts atomic.Uint64
 		l := heldLock(t, c, 0, func() uint64 { return attempts.Add(1) })
 		time.Sleep(3*time.Second + 20*time.Millisecond)
@@ -213,7 +213,7 @@ func TestFailedRenewalIsTriedAgainAtOnce(t *testing.T) {
 }
 
 func TestErrIsRightAfterAPauseBeforeAnyTimerFires(t *testing.T) {
-	onFakeTime(t, Config{}, func(t *testing.T, c *Client) {
+	onFakeTime(t, func(t *testing.T, c *Client) {
 		l := heldLock(t, c, 0, func() uint64 { return 2 })
 		l.expiry.Stop()
 		l.upkeep.Stop()
@@ -244,7 +244,7 @@ func TestOnlyAFreshAndUndoubtedLeaseIsReused(t *testing.T) {
 }
 
 func TestReleaseWakesAWaiterAtOnceWheneverItFalls(t *testing.T) {
-	onFakeTime(t, Config{}, func(t *testing.T, c *Client) {
+	onFakeTime(t, func(t *testing.T, c *Client) {
 		f, cl, began := c.watches.feeds[Shard("x")], &claim{name: "x", refusedAt: 10}, time.Now()
 		time.AfterFunc(time.Second, func() { c.watches.changed(f, "x", 9) }) // Old news.
 		time.AfterFunc(2*time.Second, func() { c.watches.changed(f, "x", 11) })

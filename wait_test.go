@@ -14,7 +14,7 @@ func TestWaiterWakesWhenTheReleaseFallsBetweenRefusalAndWatch(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{})
 	first := r.rival().lock("x")
-	r.once("Txn", func() { noError(t, first.Release(t.Context())) })
+	r.afterNextWrite(func() { noError(t, first.Release(t.Context())) })
 	_, err := r.Acquire(within(t, soon), "x")
 	noError(t, err)
 	r.awaitEvents(etcdlock.EventRefused, 1)
