@@ -41,7 +41,7 @@ func (r *run) inject(ctx context.Context, f schedule.Fault) error {
 // holders returns who is between a read and a write, starting where the fault picks. It waits a moment for somebody.
 func (r *run) holders(ctx context.Context, f schedule.Fault) []resource.Reader {
 	for range 20 {
-		if readers := r.resource.Readers(); len(readers) > 0 {
+		if readers := r.resource.Readers(busyNames); len(readers) > 0 {
 			n := f.Pick % len(readers)
 			return slices.Concat(readers[n:], readers[:n])
 		}

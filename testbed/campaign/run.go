@@ -19,9 +19,12 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
-const (
-	workerCount = 5
-	nameCount   = 8
+const workerCount = 5
+
+// Faults aim at the holders of the busy names only, so that some holds of the slow ones last.
+var (
+	busyNames = []string{"lock-0", "lock-1", "lock-2", "lock-3", "lock-4", "lock-5", "lock-6", "lock-7"}
+	slowNames = []string{"slow-0", "slow-1", "slow-2"}
 )
 
 // A run is a plan under way.
@@ -137,8 +140,9 @@ func (r *run) settle(ctx context.Context) error {
 	patience := 3*r.profile.ttl + 30*time.Second
 	healed := history.Now()
 	r.expect(ctx, patience, func(context.Context) error {
-		if names, workers := r.resource.WrittenSince(healed); names < nameCount || workers < workerCount {
-			return fmt.Errorf("only %d of %d names were updated, by %d of %d workers", names, nameCount, workers, workerCount)
+		names, workers := r.resource.WrittenSince(healed, busyNames)
+		if names < len(busyNames) || workers < workerCount {
+			return fmt.Errorf("only %d busy names were updated, and only %d workers updated", names, workers)
 		}
 		return nil
 	})

@@ -69,7 +69,7 @@ func (r *run) startWorker(s *slot) error {
 	}
 	defer stderr.Close()
 	cmd := exec.Command(r.program, "-name", s.name, "-dir", r.dir, "-seed", fmt.Sprint(r.seed),
-		"-names", fmt.Sprint(nameCount), "-ttl", r.profile.ttl.String(),
+		"-busy", strings.Join(busyNames, ","), "-slow", strings.Join(slowNames, ","), "-ttl", r.profile.ttl.String(),
 		"-resource", r.resource.URL, "-endpoints", strings.Join(s.link.Endpoints(), ","))
 	cmd.Env = append(os.Environ(), "GORACE=halt_on_error=1") // else a later kill would hide the race
 	cmd.Stdout, cmd.Stderr = s.idle, stderr

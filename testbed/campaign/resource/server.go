@@ -7,10 +7,8 @@ package resource
 import (
 	"encoding/json"
 	"errors"
-	"maps"
 	"net/http"
 	"net/http/httptest"
-	"slices"
 	"sync"
 
 	"github.com/etcdlock/etcdlock"
@@ -139,25 +137,25 @@ func (s *Server) take(request) (reply, error) {
 	}
 }
 
-// Readers returns who is between a read and a write, by name of the lock.
-func (s *Server) Readers() []Reader {
+// Readers returns who is between a read and a write of the given names, in their order.
+func (s *Server) Readers(of []string) []Reader {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var readers []Reader
-	for _, name := range slices.Sorted(maps.Keys(s.values)) {
-		if reader := s.values[name].reader; reader.Worker != "" {
-			readers = append(readers, reader)
+	for _, name := range of {
+		if v := s.values[name]; v != nil && v.reader.Worker != "" {
+			readers = append(readers, v.reader)
 		}
 	}
 	return readers
 }
 
-// WrittenSince returns how many names have been written since t, and by how many workers.
-func (s *Server) WrittenSince(t history.Time) (names, workers int) {
+// WrittenSince returns how many of the given names have been written since t, and how many workers have written.
+func (s *Server) WrittenSince(t history.Time, of []string) (names, workers int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, v := range s.values {
-		if v.written > t {
+	for _, name := range of {
+		if v := s.values[name]; v != nil && v.written > t {
 			names++
 		}
 	}

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math/rand/v2"
 	"time"
 
@@ -15,6 +14,7 @@ import (
 type actor struct {
 	*worker
 	rng      *rand.Rand
+	names    []string
 	finished history.Grant // the latest that it has tried to release
 }
 
@@ -41,16 +41,32 @@ func (a *actor) run(ctx context.Context, start time.Time) {
 			if must(err); ok {
 				a.holdGrant(client, g, time.Time{})
 			}
-		case n < 17:
-			a.inspect(client)
-		case n < 18:
+		case n == 16 && a.rng.IntN(3) == 0: // seldom, as it reads every shard
 			a.list(client)
+		case n < 18:
+			a.inspect(client)
 		case a.finished.Token == 0:
 		case n < 19: // by now the name may well have a new holder, with the same identity
 			a.release(client, a.finished)
 		default:
 			a.renew(client, a.finished)
 		}
+	}
+}
+
+// stay holds one lock after another for several leases each. Only a lease that spans the whole of a leader's freeze is
+// one that the leader can end early, and those of run are too short.
+func (a *actor) stay(ctx context.Context) {
+	for sleep(ctx, time.Second) {
+		lock := a.acquire(history.OpAcquire, a.client.Load().Acquire, a.patience())
+		if lock == nil {
+			continue
+		}
+		held, cancel := context.WithCancel(lock.Context())
+		stop := context.AfterFunc(ctx, cancel)
+		a.holdFor(lock, pause{between(a.rng, 3*a.ttl, 9*a.ttl), held.Done()})
+		stop()
+		cancel()
 	}
 }
 
@@ -66,7 +82,7 @@ func (a *actor) context() (context.Context, context.CancelFunc) {
 	return context.WithTimeout(context.Background(), a.patience())
 }
 
-func (a *actor) pickName() string { return fmt.Sprintf("lock-%d", a.rng.IntN(a.names)) }
+func (a *actor) pickName() string { return a.names[a.rng.IntN(len(a.names))] }
 
 func (a *actor) wish() (history.Grant, []etcdlock.Option) {
 	if a.rng.IntN(3) == 0 {
@@ -97,11 +113,14 @@ func (a *actor) try(client *etcdlock.Client, patience time.Duration) *etcdlock.L
 }
 
 func (a *actor) hold(lock *etcdlock.Lock) {
-	if lock == nil {
-		return
+	if lock != nil {
+		a.holdFor(lock, a.pause())
 	}
+}
+
+func (a *actor) holdFor(lock *etcdlock.Lock, p pause) {
 	g, lost := history.Grant(lock.Grant()), false
-	a.update(g, func() {
+	a.update(g, p, func() {
 		asked := history.Now()
 		if lock.Err() != nil {
 			lost = true
@@ -137,7 +156,7 @@ func (a *actor) do(client *etcdlock.Client) {
 		g.Token = token
 		c.ret.Grant = g
 		c.end(nil)
-		a.update(g, func() {
+		a.update(g, a.pause(), func() {
 			if asked := history.Now(); a.pulse.running() && held.Err() == nil {
 				a.log.Add(history.Event{Kind: history.Belief, Grant: g, Start: asked})
 			}
@@ -173,7 +192,7 @@ func (a *actor) detach(client *etcdlock.Client, lock *etcdlock.Lock) {
 }
 
 func (a *actor) holdGrant(client *etcdlock.Client, g history.Grant, validUntil time.Time) {
-	a.update(g, func() {
+	a.update(g, a.pause(), func() {
 		if time.Until(validUntil) < a.ttl*4/5 {
 			if until, ok := a.renew(client, g); ok {
 				validUntil = until
@@ -225,31 +244,4 @@ func (a *actor) list(client *etcdlock.Client) {
 		c.ret.Listed = append(c.ret.Listed, history.Grant(g))
 	}
 	c.end(nil)
-}
-
-// update reads, pauses and writes back, and calls sample all through the pause. It writes even when the lock is known
-// to be lost: a pause could come just after any check, so that is the case which the fence must stand.
-func (a *actor) update(g history.Grant, sample func()) {
-	const sampleEvery = 50 * time.Millisecond
-	parent, ok, err := a.resource.Read(g)
-	if must(err); !ok {
-		return
-	}
-	end := time.Now().Add(a.pause())
-	for sample(); time.Now().Before(end); sample() {
-		time.Sleep(min(sampleEvery, time.Until(end)))
-	}
-	id := a.newID()
-	ok, err = a.resource.Write(g, id, parent)
-	if must(err); ok {
-		a.log.Add(history.Event{Kind: history.Acked, ID: id, Grant: g})
-	}
-}
-
-// pause is mostly short. A few need renewals, and those fill over half of the time that locks are held, at any TTL.
-func (a *actor) pause() time.Duration {
-	if between(a.rng, 0, a.ttl) < 150*time.Millisecond {
-		return between(a.rng, a.ttl*2/5, a.ttl*7/5)
-	}
-	return between(a.rng, 5*time.Millisecond, 150*time.Millisecond)
 }

@@ -31,30 +31,31 @@ import (
 const sharedHolder = "anyone"
 
 type worker struct {
-	name     string
-	names    int
-	ttl      time.Duration
-	log      *history.Log
-	resource resource.Client
-	etcd     *clientv3.Client
-	client   atomic.Pointer[etcdlock.Client]
-	pulse    pulse
-	ids      atomic.Int64
+	name       string
+	busy, slow []string // the names of the locks
+	ttl        time.Duration
+	log        *history.Log
+	resource   resource.Client
+	etcd       *clientv3.Client
+	client     atomic.Pointer[etcdlock.Client]
+	pulse      pulse
+	ids        atomic.Int64
 }
 
 func main() {
 	var w worker
 	flag.StringVar(&w.name, "name", "", "this process's name in the history")
-	flag.IntVar(&w.names, "names", 0, "how many locks there are")
 	flag.DurationVar(&w.ttl, "ttl", 0, "of the leases")
 	flag.StringVar(&w.resource.URL, "resource", "", "the resource's URL")
 	dir := flag.String("dir", "", "the folder of the history")
 	endpoints := flag.String("endpoints", "", "etcd's URLs, with commas between")
+	busy := flag.String("busy", "", "the locks that change hands often, with commas between")
+	slow := flag.String("slow", "", "the locks that are held for long")
 	seed := flag.Uint64("seed", 0, "of the workload")
 	flag.Parse()
 
 	var err error
-	w.resource.Worker = w.name
+	w.resource.Worker, w.busy, w.slow = w.name, strings.Split(*busy, ","), strings.Split(*slow, ",")
 	w.log, err = history.Create(*dir, w.name)
 	must(err)
 	w.etcd, err = clientv3.New(clientv3.Config{
@@ -65,17 +66,19 @@ func main() {
 }
 
 func (w *worker) run(seed uint64, input *bufio.Reader) {
-	const goroutines = 4
+	const actors = 4
 	w.client.Store(w.newClient())
 	working, stopWork := context.WithCancel(context.Background())
 	alive, stopPulse := context.WithCancel(context.Background())
 	var work sync.WaitGroup
 	go w.pulse.run(alive)
 	start := time.Now()
-	for i := range uint64(goroutines) {
-		work.Go(func() { (&actor{worker: w, rng: rand.New(rand.NewPCG(seed, i))}).run(working, start) })
+	rng := func(i uint64) *rand.Rand { return rand.New(rand.NewPCG(seed, i)) }
+	for i := range uint64(actors) {
+		work.Go(func() { (&actor{worker: w, rng: rng(i), names: w.busy}).run(working, start) })
 	}
-	work.Go(func() { w.replaceClients(working, rand.New(rand.NewPCG(seed, goroutines))) })
+	work.Go(func() { (&actor{worker: w, rng: rng(actors), names: w.slow}).stay(working) })
+	work.Go(func() { w.replaceClients(working, rng(actors+1)) })
 
 	if _, err := input.ReadString('\n'); err != nil {
 		log.Fatalf("the campaign has gone: %v", err)

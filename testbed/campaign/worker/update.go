@@ -1,0 +1,44 @@
+package main
+
+import (
+	"time"
+
+	"github.com/etcdlock/etcdlock/testbed/campaign/history"
+)
+
+// A pause is the time between a read and its write.
+type pause struct {
+	length time.Duration
+	cut    <-chan struct{} // if not nil, ends it early
+}
+
+// update reads, pauses and writes back, and calls sample all through the pause. It writes even when the lock is known
+// to be lost: a pause could come just after any check, so that is the case which the fence must stand.
+func (a *actor) update(g history.Grant, p pause, sample func()) {
+	const sampleEvery = 50 * time.Millisecond
+	parent, ok, err := a.resource.Read(g)
+	if must(err); !ok {
+		return
+	}
+	end := time.Now().Add(p.length)
+	for sample(); time.Now().Before(end); sample() {
+		select {
+		case <-time.After(min(sampleEvery, time.Until(end))):
+		case <-p.cut:
+			end = time.Now()
+		}
+	}
+	id := a.newID()
+	ok, err = a.resource.Write(g, id, parent)
+	if must(err); ok {
+		a.log.Add(history.Event{Kind: history.Acked, ID: id, Grant: g})
+	}
+}
+
+// pause is mostly short. A few need renewals, and those fill over half of the time that locks are held, at any TTL.
+func (a *actor) pause() pause {
+	if between(a.rng, 0, a.ttl) < 150*time.Millisecond {
+		return pause{length: between(a.rng, a.ttl*2/5, a.ttl*7/5)}
+	}
+	return pause{length: between(a.rng, 5*time.Millisecond, 150*time.Millisecond)}
+}
