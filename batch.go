@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
 const (
@@ -21,6 +22,7 @@ const (
 type batcher[Q, A any] struct {
 	client *Client
 	send   func(context.Context, []Q) ([]A, error) // one attempt, with an answer for each request
+	missed func(A) bool                            // the attempt changed nothing, perhaps because another had
 
 	mu    sync.Mutex
 	queue []*ticket[Q, A]
@@ -36,7 +38,7 @@ type ticket[Q, A any] struct {
 	err     error
 
 	// Guarded by the batcher's mutex.
-	sent   int // attempts that carried the request, less those that etcd rejected
+	sent   int // attempts that carried the request, less those that were rejected or missed
 	left   bool
 	flight *flight
 }
@@ -48,7 +50,7 @@ type flight struct {
 }
 
 func newBatcher[Q, A any](c *Client, send func(context.Context, []Q) ([]A, error)) *batcher[Q, A] {
-	return &batcher[Q, A]{client: c, send: send, limit: maxBatch}
+	return &batcher[Q, A]{client: c, send: send, missed: func(A) bool { return false }, limit: maxBatch}
 }
 
 // do submits a request and waits for it.
@@ -70,7 +72,7 @@ func (b *batcher[Q, A]) submit(request Q) *ticket[Q, A] {
 // or may be yet. No attempt starts after wait returns.
 func (b *batcher[Q, A]) wait(ctx context.Context, t *ticket[Q, A]) (answer A, doubt bool, err error) {
 	// A little longer than the request's own limit, whose error says more. This one bounds the time in the queue.
-	limit := time.NewTimer(requestTimeout + 2*b.client.patience())
+	began, limit := time.Now(), time.NewTimer(requestTimeout+2*b.client.patience())
 	defer limit.Stop()
 	err = errNoAnswer
 	select {
@@ -78,6 +80,18 @@ func (b *batcher[Q, A]) wait(ctx context.Context, t *ticket[Q, A]) (answer A, do
 		answer, err = t.answer, t.err
 	case <-ctx.Done():
 	case <-limit.C:
+	}
+	own := 0 // attempts in t.sent that the answer accounts for
+	switch {
+	case err != nil:
+	case !b.missed(answer):
+		own = 1
+	default: // On a link that is only slow, the other attempts are answered within as long again.
+		for until := time.Now().Add(time.Since(began) + b.client.patience()); b.unsettled(t) && time.Now().Before(until); {
+			if !sleep(ctx, b.client.patience()/10) {
+				break
+			}
+		}
 	}
 
 	b.mu.Lock()
@@ -88,10 +102,13 @@ func (b *batcher[Q, A]) wait(ctx context.Context, t *ticket[Q, A]) (answer A, do
 			f.cancel()
 		}
 	}
-	if err == nil {
-		return answer, t.sent > 1, nil
-	}
-	return answer, t.sent > 0, err
+	return answer, t.sent > own, err
+}
+
+func (b *batcher[Q, A]) unsettled(t *ticket[Q, A]) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return t.sent > 0
 }
 
 // launch starts as many batches as the lanes allow; only a full one gets a second lane. The caller holds b.mu.
@@ -104,7 +121,7 @@ func (b *batcher[Q, A]) launch() {
 		if len(batch) == 0 {
 			continue
 		}
-		ctx, cancel := context.WithCancel(context.Background())
+		ctx, cancel := context.WithCancel(clientv3.WithRequireLeader(context.Background()))
 		f := &flight{callers: len(batch), cancel: cancel}
 		for _, t := range batch {
 			t.flight = f
@@ -127,8 +144,8 @@ func (b *batcher[Q, A]) vacateLane() {
 // deliver gets each ticket of a batch its answer. One dead lease or denied key fails a whole request, so after a
 // lasting error the batch goes again in halves, until the error has only its own caller.
 func (b *batcher[Q, A]) deliver(ctx context.Context, batch []*ticket[Q, A]) {
-	answers, err := ask(ctx, b.client, func(ctx context.Context) (map[*ticket[Q, A]]A, error) {
-		return b.attempt(ctx, batch)
+	answers, err := ask(ctx, b.client, func(context.Context) (map[*ticket[Q, A]]A, error) {
+		return b.attempt(ctx, batch) // It runs while the flight has callers, who may want to hear how it ended.
 	})
 	if err == nil || len(batch) == 1 || errors.Is(err, ErrUnavailable) || errors.Is(err, ErrClosed) {
 		for _, t := range batch {
@@ -165,21 +182,18 @@ func (b *batcher[Q, A]) attempt(ctx context.Context, batch []*ticket[Q, A]) (map
 	}
 
 	answers, err := b.send(ctx, requests)
-	if rejected(err) {
-		b.mu.Lock()
-		for _, t := range batch {
+	byTicket := make(map[*ticket[Q, A]]A, len(batch))
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for i, t := range batch {
+		if err == nil {
+			byTicket[t] = answers[i]
+		}
+		if err == nil && b.missed(answers[i]) || err != nil && rejected(err) {
 			t.sent--
 		}
-		b.mu.Unlock()
 	}
-	if err != nil {
-		return nil, err
-	}
-	byTicket := make(map[*ticket[Q, A]]A, len(batch))
-	for i, t := range batch {
-		byTicket[t] = answers[i]
-	}
-	return byTicket, nil
+	return byTicket, err
 }
 
 // present returns the tickets whose callers have not left. The caller holds the batcher's mutex.

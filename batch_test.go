@@ -63,7 +63,7 @@ func TestWaitingGrantsAndReleasesTravelTogetherWithTheirOwnResults(t *testing.T)
 	}) {
 		if i%2 == 0 {
 			noError(t, err)
-		} else if err != nil { // Nil only if the request was sent twice.
+		} else {
 			isError(t, err, etcdlock.ErrLost)
 		}
 	}

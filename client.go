@@ -61,6 +61,7 @@ func New(etcd *clientv3.Client, cfg Config) (*Client, error) {
 	c.grace, c.endGrace = context.WithCancel(context.Background())
 	c.grants = newBatcher(c, c.sendChanges)
 	c.releases = newBatcher(c, c.sendChanges)
+	c.releases.missed = func(out outcome) bool { return !out.wrote }
 	c.reads = newBatcher(c, c.sendReads)
 	c.keepalives = newBatcher(c, newStreamPool(c).sendKeepalives)
 	c.leases.slots = make(chan struct{}, maxLeaseRequests)

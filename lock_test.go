@@ -61,16 +61,18 @@ func TestRemovalIsSeenWhenTheShardsWatchHasAlreadyPassedIt(t *testing.T) {
 func TestReleaseReportsALossThatNobodyHadNoticed(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
-	var err error
-	eventually(t, "a release that is sent only once", func() bool { // A second attempt could be what deleted the record.
-		r.afterNextWrite(func() { r.deleteRecord("x") })
-		lock := r.lock("x")
-		before := r.sent("Txn")
-		err = lock.Release(t.Context())
-		return r.sent("Txn") <= before+1
-	})
-	isError(t, err, etcdlock.ErrLost)
-	r.awaitEvents(etcdlock.EventLost, 1)
+	noError(t, r.etcd.Watcher.Close())
+	for _, delay := range []time.Duration{0, time.Second} { // On a slow link the release is sent several times.
+		r.link.Delay(delay)
+		var g etcdlock.Grant
+		isError(t, r.Do(within(t, soon), "x", func(_ context.Context, token etcdlock.Token) error {
+			r.deleteRecord("x")
+			g = etcdlock.Grant{Name: "x", Holder: "a", Token: token}
+			return nil
+		}), etcdlock.ErrLost)
+		isError(t, r.Release(t.Context(), g), etcdlock.ErrLost)
+	}
+	r.awaitEvents(etcdlock.EventLost, 4)
 }
 
 func TestRepeatedReleaseIsHarmless(t *testing.T) {
