@@ -37,10 +37,15 @@ func deposit(ctx context.Context, etcd *clientv3.Client) error {
 	}
 	defer locks.Close()
 
-	return locks.Do(ctx, "account/42", func(_ context.Context, token etcdlock.Token) error {
-		// The context ends if the lock is lost. The resource refuses a token that is no longer the newest.
-		return fence.Do(token, func() error { balance += 100; return nil })
+	return locks.Do(ctx, "account/42", func(ctx context.Context, token etcdlock.Token) error {
+		// ctx ends if the lock is lost. The resource refuses a token that is no longer the newest.
+		return fence.Do(token, func() error { return settle(ctx) })
 	})
+}
+
+func settle(context.Context) error {
+	balance += 100
+	return nil
 }
 
 // exampleClient returns a Client on the tests' etcd.
