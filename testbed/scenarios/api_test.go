@@ -17,15 +17,15 @@ import (
 
 func TestWholeAPIWorks(t *testing.T) {
 	onEachVersion(t, cluster.Config{}, func(b *bed) {
-		useWholeAPI(b, b.cluster.ClientConfig())
-		useManyCallers(b, b.cluster.ClientConfig())
+		useWholeAPI(b, b.config())
+		useManyCallers(b, b.config())
 	})
 }
 
 func TestLowMaxTxnOpsCostsNoCall(t *testing.T) {
 	onEachVersion(t, cluster.Config{Members: 1, Flags: []string{"--max-txn-ops=4"}}, func(b *bed) {
-		useWholeAPI(b, b.cluster.ClientConfig())
-		useManyCallers(b, b.cluster.ClientConfig())
+		useWholeAPI(b, b.config())
+		useManyCallers(b, b.config())
 	})
 }
 
@@ -33,7 +33,7 @@ func TestLowMaxTxnOpsCostsNoCall(t *testing.T) {
 func useWholeAPI(b *bed, cfg clientv3.Config) {
 	b.Helper()
 	etcd := b.connect(cfg)
-	ours := b.locksOn(etcd, etcdlock.Config{Holder: "ours"})
+	mine := b.locksOn(etcd, etcdlock.Config{Holder: "mine"})
 	theirs := b.locksOn(b.connect(cfg), etcdlock.Config{Holder: "theirs"})
 	guarded := func(lock *etcdlock.Lock) bool {
 		resp, err := etcd.Txn(b.ctx).If(lock.Cmp()).Then(clientv3.OpGet(recordKey("api"))).Commit()
@@ -41,10 +41,10 @@ func useWholeAPI(b *bed, cfg clientv3.Config) {
 		return resp.Succeeded
 	}
 
-	first, err := ours.TryAcquire(b.ctx, "api")
+	first, err := mine.TryAcquire(b.ctx, "api")
 	b.must(err)
 	_, err = theirs.TryAcquire(b.ctx, "api")
-	if held, ok := errors.AsType[*etcdlock.HeldError](err); !ok || held.Holder != "ours" || held.Token != first.Token() {
+	if held, ok := errors.AsType[*etcdlock.HeldError](err); !ok || held.Holder != "mine" || held.Token != first.Token() {
 		b.Fatalf("a second TryAcquire: got %v, want a refusal that names %v", err, first.Grant())
 	}
 	record, err := theirs.Inspect(b.ctx, "api")
@@ -71,7 +71,7 @@ func useWholeAPI(b *bed, cfg clientv3.Config) {
 		b.Errorf("after the release: token %d follows %d, and Cmp is %t", next, first.Token(), guarded(first))
 	}
 
-	detached := b.acquire(ours, "api")
+	detached := b.acquire(mine, "api")
 	until, err := detached.Detach()
 	b.must(err)
 	later, err := theirs.Renew(b.ctx, detached.Grant())

@@ -36,15 +36,16 @@ func (b *bed) enableAuth() {
 	b.must(b.cluster.WaitReady(b.ctx))
 }
 
-func (b *bed) withPassword() clientv3.Config {
-	cfg := b.cluster.ClientConfig()
-	cfg.Username, cfg.Password = user, password
-	return cfg
+// enablePassword is enableAuth, after which the bed's new clients log in as user.
+func (b *bed) enablePassword() {
+	b.Helper()
+	b.enableAuth()
+	b.login = true
 }
 
-func (b *bed) logins() (n int) {
+func (b *bed) logins(members ...int) (n int) {
 	b.Helper()
-	for i := range b.cluster.Endpoints() {
+	for _, i := range members {
 		started, err := b.cluster.Metric(b.ctx, i, "grpc_server_started_total", `grpc_method="Authenticate"`)
 		b.must(err)
 		n += int(started)
@@ -54,11 +55,11 @@ func (b *bed) logins() (n int) {
 
 func TestPrefixPermissionIsEnoughAndNeeded(t *testing.T) {
 	onEachVersion(t, cluster.Config{Members: 1}, func(b *bed) {
-		b.enableAuth()
-		useWholeAPI(b, b.withPassword())
-		useManyCallers(b, b.withPassword())
+		b.enablePassword()
+		useWholeAPI(b, b.config())
+		useManyCallers(b, b.config())
 
-		outsider := b.locksOn(b.connect(b.withPassword()), etcdlock.Config{Prefix: "/elsewhere"})
+		outsider := b.locksOn(b.connect(b.config()), etcdlock.Config{Prefix: "/elsewhere"})
 		b.must(together(50, func(i int) error { // nested transactions must be refused too
 			_, err := outsider.Acquire(b.ctx, fmt.Sprint(i))
 			if !errors.Is(err, rpctypes.ErrPermissionDenied) || b.ctx.Err() != nil {
@@ -69,8 +70,17 @@ func TestPrefixPermissionIsEnoughAndNeeded(t *testing.T) {
 	})
 }
 
-func TestValidTokenMeansNoLoginToRenew(t *testing.T) {
+func TestPasswordCostsNoLoginForEachRenewal(t *testing.T) {
 	onEachVersion(t, cluster.Config{}, func(b *bed) { holdWithPassword(b, "Simple token of 5 min", 0) })
+}
+
+// Leaving a frozen member takes a new stream, and so a login, which needs a leader and may meet that member too.
+func TestFrozenLeaderCostsNoLockWithAPassword(t *testing.T) {
+	fault := memberFault{"Leader frozen for good, with a password", true, (*cluster.Cluster).Freeze, 5 * time.Second}
+	onEachVersion(t, cluster.Config{}, func(b *bed) {
+		b.enablePassword()
+		fault.run(b, ours)
+	})
 }
 
 // A simple token expires only when unused, so its life must be shorter than the time between renewals.
@@ -90,21 +100,21 @@ func TestExpiringJWTCostsNoLock(t *testing.T) {
 
 // holdWithPassword holds 1,000 locks on auth tokens that expire after tokenLife, or never if that is zero.
 func holdWithPassword(b *bed, kind string, tokenLife time.Duration) {
-	b.enableAuth()
+	b.enablePassword()
 	var renewals atomic.Int64
-	locks := b.locksOn(b.connect(b.withPassword()), etcdlock.Config{OnEvent: func(e etcdlock.Event) {
+	locks := b.locksOn(b.connect(b.config()), etcdlock.Config{OnEvent: func(e etcdlock.Event) {
 		if e.Kind == etcdlock.EventRenewed {
 			renewals.Add(1)
 		}
 	}})
-	idle := b.locksOn(b.connect(b.withPassword()), rarelyRenewed)
+	idle := b.locksOn(b.connect(b.config()), rarelyRenewed)
 	early := b.acquire(idle, "early")
 	held := b.acquireMany(locks, "held", 1000)
 	b.eventually("every lock is renewed", func() bool { return renewals.Load() >= int64(len(held)) })
 
-	loginsBefore, renewalsBefore := b.logins(), renewals.Load()
+	loginsBefore, renewalsBefore := b.logins(0, 1, 2), renewals.Load()
 	b.keep(pastTheLease, held...)
-	logins, renewed := b.logins()-loginsBefore, renewals.Load()-renewalsBefore
+	logins, renewed := b.logins(0, 1, 2)-loginsBefore, renewals.Load()-renewalsBefore
 	b.report(kind+", 1,000 locks for 12 s: logins for renewals", "%d for %d", logins, renewed)
 	// A new stream logs in, and a slow answer or an expired token makes one. That is a cost for each Client, not lock.
 	if int64(logins) > renewed/50 {
@@ -120,7 +130,7 @@ func holdWithPassword(b *bed, kind string, tokenLife time.Duration) {
 	if etcdlock.Shard("early") == etcdlock.Shard("late") {
 		b.Fatal("the names share a shard")
 	}
-	operator := b.connect(b.withPassword())
+	operator := b.connect(b.config())
 	b.report(kind+": loss noticed, on an old and a new watch", "%s, %s",
 		millis(b.deleteRecord(operator, early)), millis(b.deleteRecord(operator, late)))
 }

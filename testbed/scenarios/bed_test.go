@@ -31,6 +31,7 @@ type bed struct {
 	cluster *cluster.Cluster
 	version cluster.Version
 	ctx     context.Context // bounds the whole scenario
+	login   bool
 }
 
 // onEachVersion runs a scenario on a new cluster of each version, in parallel.
@@ -76,6 +77,15 @@ func (b *bed) wantError(what string, err, want error) {
 	}
 }
 
+// config returns the settings of a client of all members.
+func (b *bed) config() clientv3.Config {
+	cfg := b.cluster.ClientConfig()
+	if b.login {
+		cfg.Username, cfg.Password = user, password
+	}
+	return cfg
+}
+
 func (b *bed) dial(cfg clientv3.Config) *clientv3.Client {
 	b.Helper()
 	etcd, err := clientv3.New(cfg)
@@ -106,7 +116,7 @@ func (b *bed) connect(cfg clientv3.Config) *clientv3.Client {
 // connectTo returns a client of one member alone.
 func (b *bed) connectTo(member int) *clientv3.Client {
 	b.Helper()
-	cfg := b.cluster.ClientConfig()
+	cfg := b.config()
 	cfg.Endpoints = cfg.Endpoints[member : member+1]
 	return b.connect(cfg)
 }
@@ -122,7 +132,7 @@ func (b *bed) locksOn(etcd *clientv3.Client, cfg etcdlock.Config) *etcdlock.Clie
 // locks returns a Client with the default settings, on connections of its own.
 func (b *bed) locks() *etcdlock.Client {
 	b.Helper()
-	return b.locksOn(b.connect(b.cluster.ClientConfig()), etcdlock.Config{})
+	return b.locksOn(b.connect(b.config()), etcdlock.Config{})
 }
 
 func (b *bed) leader() int {

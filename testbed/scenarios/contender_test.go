@@ -20,6 +20,8 @@ type contender struct {
 	newUser  func(b *bed, etcd *clientv3.Client, timeout time.Duration) acquirer
 }
 
+var ours = contender{name: "etcdlock", asserted: true, newUser: newEtcdlockUser}
+
 // An acquirer waits for a lock. It stands for one process, and serves one goroutine.
 type acquirer func(ctx context.Context, name string) (hold, error)
 
@@ -42,7 +44,7 @@ func (h hold) told() bool {
 // forEachContender is onEachVersion for this library and, with -peer, for etcd's own.
 func forEachContender(t *testing.T, cfg cluster.Config, scenario func(*bed, contender)) {
 	t.Parallel()
-	contenders := []contender{{name: "etcdlock", asserted: true, newUser: newEtcdlockUser}}
+	contenders := []contender{ours}
 	if *withPeer {
 		contenders = append(contenders, contender{name: "Mutex", newUser: newMutexUser})
 	}
@@ -51,10 +53,10 @@ func forEachContender(t *testing.T, cfg cluster.Config, scenario func(*bed, cont
 	}
 }
 
-// users returns n users, each with connections of its own. The timeout is for one attempt, where the library
+// users returns as many users as there are holders, each with connections of its own. The timeout is for one attempt, where the library
 // leaves retries to its caller.
-func (c contender) users(b *bed, cfg clientv3.Config, n int, timeout time.Duration) []acquirer {
-	users := make([]acquirer, n)
+func (c contender) users(b *bed, cfg clientv3.Config, timeout time.Duration) []acquirer {
+	users := make([]acquirer, holders)
 	for i := range users {
 		users[i] = c.newUser(b, b.connect(cfg), timeout)
 	}

@@ -15,7 +15,7 @@ func (b *bed) throughProxy() clientv3.Config {
 	b.Helper()
 	url, err := b.cluster.StartGRPCProxy(b.ctx)
 	b.must(err)
-	cfg := b.cluster.ClientConfig()
+	cfg := b.config()
 	cfg.Endpoints = []string{url}
 	return cfg
 }

@@ -36,8 +36,9 @@ func holdAll(b *bed, users []acquirer) []hold {
 
 // countLost counts the holders that were told of a loss, or whose key is gone.
 func countLost(b *bed, witness *clientv3.Client, holds []hold) (lost int) {
+	read := clientv3.OpGet(recordKey("any")) // a transaction of compares alone is not linearizable
 	for _, h := range holds {
-		resp, err := witness.Txn(b.ctx).If(h.owned).Then(clientv3.OpGet("any")).Commit() // the read makes it linearizable
+		resp, err := witness.Txn(b.ctx).If(h.owned).Then(read).Commit()
 		b.must(err)
 		if h.told() || !resp.Succeeded {
 			lost++
@@ -59,8 +60,8 @@ func TestMustHoldCutOffHolderIsToldFirstWithLateReplies(t *testing.T) {
 func cutOff(b *bed, c contender, fault string, delay time.Duration) {
 	link, err := b.cluster.Link()
 	b.must(err)
-	users := c.users(b, link.ClientConfig(), holders, patience)
-	rivals := c.users(b, b.cluster.ClientConfig(), holders, patience)
+	users := c.users(b, link.ClientConfig(), patience)
+	rivals := c.users(b, b.config(), patience)
 	link.Delay(delay)
 	holds := holdAll(b, users)
 	time.Sleep(defaultTTL/3 + delay) // everyone has renewed over this link
@@ -130,8 +131,8 @@ func TestMustHoldPartitionedLeaderCostsNoLockAndUnderFiveSeconds(t *testing.T) {
 }
 
 func (f memberFault) run(b *bed, c contender) {
-	acquirers := c.users(b, b.cluster.ClientConfig(), holders, attemptTimeout)
-	holds := holdAll(b, c.users(b, b.cluster.ClientConfig(), holders, attemptTimeout))
+	acquirers := c.users(b, b.config(), attemptTimeout)
+	holds := holdAll(b, c.users(b, b.config(), attemptTimeout))
 	victim := b.leader()
 	if !f.leader {
 		victim = (victim + 1) % 3
@@ -142,6 +143,8 @@ func (f memberFault) run(b *bed, c contender) {
 	stop := load.start(b.ctx, acquirers)
 	defer stop()
 	b.eventually("the acquirers are warm", func() bool { return load.acquires.Load() >= 2*holders })
+	survivors := []int{(victim + 1) % 3, (victim + 2) % 3}
+	logins := b.logins(survivors...)
 	b.must(f.inject(b.cluster, victim))
 	began := time.Now()
 	b.leader()
@@ -154,12 +157,15 @@ func (f memberFault) run(b *bed, c contender) {
 	lost := countLost(b, witness, holds)
 	b.report(f.name+": locks lost, "+c.name, "%d", lost)
 	b.report(f.name+": slowest acquire, "+c.name, "%s", seconds(load.slowest))
+	if b.login {
+		b.report(f.name+": logins", "%d", b.logins(survivors...)-logins)
+	}
 	if !c.asserted {
 		b.report(f.name+": failed attempts, "+c.name, "%d", load.failures)
 		return
 	}
 	if f.leader {
-		b.report(f.name+": etcd's election, "+c.name, "%s", seconds(election))
+		b.report(f.name+": etcd's election", "%s", seconds(election))
 	}
 	if lost > 0 || load.slowest >= f.slowest || load.err != nil {
 		b.Errorf("%d locks lost, slowest acquire %v, error %v; want none, under %v, none",

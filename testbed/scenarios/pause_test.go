@@ -110,7 +110,8 @@ func runHolder() error {
 	if err := access(ctx, http.MethodPut, resource, lock.Token()); !errors.Is(err, etcdlock.ErrStale) {
 		return errors.Join(errors.New("the write did not get ErrStale"), err)
 	}
-	if resp, err := etcd.Txn(ctx).If(lock.Cmp()).Then(clientv3.OpPut("balance", "0")).Commit(); err != nil || resp.Succeeded {
+	resp, err := etcd.Txn(ctx).If(lock.Cmp()).Then(clientv3.OpPut("balance", "0")).Commit()
+	if err != nil || resp.Succeeded {
 		return errors.Join(errors.New("Cmp did not refuse the write to etcd"), err)
 	}
 	if err := lock.Release(ctx); !errors.Is(err, etcdlock.ErrLost) {

@@ -25,8 +25,7 @@ func (b *bed) restartAll() {
 
 func TestQuickRestartOfTheWholeClusterCostsNoLock(t *testing.T) {
 	onEachVersion(t, cluster.Config{}, func(b *bed) {
-		c := contender{newUser: newEtcdlockUser}
-		holds := holdAll(b, c.users(b, b.cluster.ClientConfig(), holders, patience))
+		holds := holdAll(b, ours.users(b, b.config(), patience))
 		began := time.Now()
 		b.killAll()
 		time.Sleep(2 * time.Second) // starting and electing take up to 2 s more

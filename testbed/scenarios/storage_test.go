@@ -101,7 +101,7 @@ func TestCompactionFreesTheHistoryAndCostsNoLock(t *testing.T) {
 
 func TestOperatorCanFreeAStuckLock(t *testing.T) {
 	onEachVersion(t, cluster.Config{}, func(b *bed) {
-		operator, locks := b.locks(), b.locksOn(b.connect(b.cluster.ClientConfig()), rarelyRenewed)
+		operator, locks := b.locks(), b.locksOn(b.connect(b.config()), rarelyRenewed)
 		var slowest time.Duration
 		for _, stuck := range b.acquireMany(locks, "stuck", holders) {
 			record, err := operator.Inspect(b.ctx, stuck.Grant().Name)

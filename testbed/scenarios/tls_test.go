@@ -22,22 +22,22 @@ func TestMutualTLSWorks(t *testing.T) {
 	ca := newAuthority(t)
 	server := ca.issue(t, "etcd")
 	cfg := cluster.Config{TLS: ca.clientConfig(ca.issue(t, user)), Flags: []string{
-		"--client-cert-auth", "--trusted-ca-file=" + ca.certFile, "--cert-file=" + server.certFile, "--key-file=" + server.keyFile,
+		"--client-cert-auth", "--trusted-ca-file=" + ca.certFile,
+		"--cert-file=" + server.certFile, "--key-file=" + server.keyFile,
 	}}
 	onEachVersion(t, cfg, func(b *bed) {
 		b.enableAuth() // the certificate's common name is the user
-		useWholeAPI(b, b.cluster.ClientConfig())
+		useWholeAPI(b, b.config())
 
 		locks := b.locks()
 		held := b.acquireMany(locks, "held", holders)
 		b.must(b.cluster.Kill(b.leader()))
 		began := time.Now()
 
-		stranger := b.cluster.ClientConfig()
+		stranger := b.config()
 		stranger.TLS = ca.clientConfig(newAuthority(b.T).issue(b.T, user))
 		_, err := b.locksOn(b.dial(stranger), etcdlock.Config{}).TryAcquire(b.ctx, "free")
 		b.wantError("TryAcquire with another authority's certificate", err, etcdlock.ErrUnavailable)
-		b.Log("with a wrong certificate:", err)
 
 		b.keep(pastTheLease-time.Since(began), held...)
 		b.release(held...)
