@@ -74,13 +74,28 @@ func TestPasswordCostsNoLoginForEachRenewal(t *testing.T) {
 	onEachVersion(t, cluster.Config{}, func(b *bed) { holdWithPassword(b, "Simple token of 5 min", 0) })
 }
 
-// Leaving a frozen member takes a new stream, and so a login, which needs a leader and may meet that member too.
+// Leaving a frozen member takes a new stream, and so a login, which needs a leader and may meet that member too. Here
+// logins are cheap: 40 clients of each of several clusters would otherwise test the machine's speed at bcrypt.
 func TestFrozenLeaderCostsNoLockWithAPassword(t *testing.T) {
-	fault := memberFault{"Leader frozen for good, with a password", true, (*cluster.Cluster).Freeze, 5 * time.Second}
-	onEachVersion(t, cluster.Config{}, func(b *bed) {
-		b.enablePassword()
-		fault.run(b, ours)
+	onEachVersion(t, cluster.Config{Flags: []string{"--bcrypt-cost=4"}}, func(b *bed) {
+		freezeLeaderWithPassword(b, "Password at bcrypt cost 4, leader frozen")
 	})
+}
+
+func TestFrozenLeaderCostsNoLockAtTheDefaultCostOfALogin(t *testing.T) {
+	if !*printFigures {
+		t.Skip("needs the machine to itself: run with -figures")
+	}
+	for _, version := range cluster.Versions() {
+		t.Run(string(version), func(t *testing.T) {
+			freezeLeaderWithPassword(newBed(t, cluster.Config{Version: version}), "Password at the default cost, leader frozen")
+		})
+	}
+}
+
+func freezeLeaderWithPassword(b *bed, name string) {
+	b.enablePassword()
+	memberFault{name, true, (*cluster.Cluster).Freeze, 5 * time.Second}.run(b, ours)
 }
 
 // A simple token expires only when unused, so its life must be shorter than the time between renewals.

@@ -133,6 +133,7 @@ func TestMustHoldPartitionedLeaderCostsNoLockAndUnderFiveSeconds(t *testing.T) {
 func (f memberFault) run(b *bed, c contender) {
 	acquirers := c.users(b, b.config(), attemptTimeout)
 	holds := holdAll(b, c.users(b, b.config(), attemptTimeout))
+	time.Sleep(defaultTTL / 3) // everyone has renewed, and so has a stream to some member
 	victim := b.leader()
 	if !f.leader {
 		victim = (victim + 1) % 3
@@ -143,6 +144,9 @@ func (f memberFault) run(b *bed, c contender) {
 	stop := load.start(b.ctx, acquirers)
 	defer stop()
 	b.eventually("the acquirers are warm", func() bool { return load.acquires.Load() >= 2*holders })
+	if lost := countLost(b, witness, holds); lost > 0 {
+		b.Fatalf("%d locks were lost before the fault", lost)
+	}
 	survivors := []int{(victim + 1) % 3, (victim + 2) % 3}
 	logins := b.logins(survivors...)
 	b.must(f.inject(b.cluster, victim))
