@@ -120,6 +120,9 @@ func checkProgress(f *facts, cfg Config, r *Report) {
 	if r.Combined = len(f.byKind[history.Combined]); r.Combined == 0 {
 		r.Failf(Progress, "no transaction served several locks")
 	}
+	if len(f.byKind[history.Fault]) == 0 {
+		r.Failf(Progress, "no fault was carried out")
+	}
 	if r.Acked < cfg.MinUpdates {
 		r.Failf(Progress, "%d updates were acknowledged; want at least %d", r.Acked, cfg.MinUpdates)
 	}

@@ -15,6 +15,7 @@ type actor struct {
 	*worker
 	rng      *rand.Rand
 	names    []string
+	listed   bool
 	finished history.Grant // the latest that it has tried to release
 }
 
@@ -41,7 +42,7 @@ func (a *actor) run(ctx context.Context, start time.Time) {
 			if must(err); ok {
 				a.holdGrant(client, g, time.Time{})
 			}
-		case n == 16 && a.rng.IntN(3) == 0: // seldom, as it reads every shard
+		case n == 16 && (!a.listed || a.rng.IntN(4) == 0): // it reads every shard, so seldom after the first
 			a.list(client)
 		case n < 18:
 			a.inspect(client)
@@ -243,5 +244,5 @@ func (a *actor) list(client *etcdlock.Client) {
 		}
 		c.ret.Listed = append(c.ret.Listed, history.Grant(g))
 	}
-	c.end(nil)
+	a.listed = c.end(nil)
 }
