@@ -23,9 +23,14 @@ const largestHeader = "Fencing-Token-Largest"
 // [http.Handle], FenceHandler panics if an argument is nil.
 //
 // The Fence is held until next returns, so requests for one resource run one at a time, and a client that stalls while
-// next reads or writes a body holds up the others: set the server's ReadTimeout and WriteTimeout. Work that outlives
-// next is not fenced, so [http.TimeoutHandler] belongs outside this handler. So does authentication: a token is not a
-// credential, and one that is too large shuts every holder out.
+// next reads or writes a body holds up the others: set the server's ReadTimeout and WriteTimeout.
+//
+// Work that outlives next is not fenced. That includes a call to another server which next gives up on, as a reverse
+// proxy does when its client goes: fence in the process that has the data. For the same reason [http.TimeoutHandler]
+// belongs outside this handler. So does authentication: a token is not a credential, and one that is too large shuts
+// every holder out.
+//
+// FenceHandler adds [TokenHeader] to the response's Vary header, for caches. Let next add to Vary, and not set it.
 func FenceHandler(fence func(*http.Request) *Fence, next http.Handler) http.Handler {
 	if fence == nil || next == nil {
 		panic(invalid("FenceHandler got nil; want a fence function and a handler"))

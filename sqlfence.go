@@ -59,8 +59,9 @@ func NewSQLFence(d Dialect, table string) (*SQLFence, error) {
 		table, raise = quoteTable(table, "`"), raiseMySQL
 		nameType, options = "VARBINARY(1024)", " ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
 	case SQLite:
+		// A BLOB column takes text too, and text never equals bytes: another program could give a name a second mark.
 		table, raise = quoteTable(table, `"`), raiseSQLite
-		nameType, options = "BLOB", " WITHOUT ROWID"
+		nameType, options = "BLOB CHECK (typeof(name) = 'blob')", " WITHOUT ROWID"
 	default:
 		return nil, invalid(fmt.Sprintf("dialect is %d; want Postgres, MySQL or SQLite", d))
 	}

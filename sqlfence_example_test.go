@@ -56,7 +56,7 @@ func ExampleSQLFence_Schema() {
 	//   token BIGINT NOT NULL
 	// ) ENGINE=InnoDB ROW_FORMAT=DYNAMIC;
 	// CREATE TABLE IF NOT EXISTS "billing"."fences" (
-	//   name BLOB NOT NULL PRIMARY KEY,
+	//   name BLOB CHECK (typeof(name) = 'blob') NOT NULL PRIMARY KEY,
 	//   token BIGINT NOT NULL
 	// ) WITHOUT ROWID;
 }

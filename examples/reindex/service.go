@@ -94,6 +94,9 @@ func (s *service) put(w http.ResponseWriter, r *http.Request) {
 	if err == nil {
 		err = json.Unmarshal(body, &index)
 	}
+	if err == nil && index == nil {
+		err = errors.New("got null")
+	}
 	if err != nil {
 		http.Error(w, "want a JSON array of strings, of at most 1 MiB: "+err.Error(), http.StatusBadRequest)
 		return

@@ -46,7 +46,7 @@ func TestTokensOfReadsAndWritesOutlastARestart(t *testing.T) {
 		wantIndex(t, c, 6, "a")
 	})
 	withService(t, path, func(c indexClient) {
-		if err := c.write(t.Context(), 5, nil); !errors.Is(err, etcdlock.ErrStale) {
+		if err := c.write(t.Context(), 5, []string{"b"}); !errors.Is(err, etcdlock.ErrStale) {
 			t.Errorf("after a read with 6, a write with 5 got %v", err)
 		}
 		wantIndex(t, c, 6, "a")
@@ -57,7 +57,7 @@ func TestBadBodiesLeaveTheIndexAlone(t *testing.T) {
 	t.Parallel()
 	withService(t, filepath.Join(t.TempDir(), "index.json"), func(c indexClient) {
 		must(t, c.write(t.Context(), 5, []string{"a"}))
-		for _, body := range []string{"", `["b"`, `[1]`, `["b"] x`} {
+		for _, body := range []string{"", `["b"`, `[1]`, `["b"] x`, `null`} {
 			if _, err := c.call(t.Context(), 5, http.MethodPut, []byte(body)); err == nil || !strings.Contains(err.Error(), "400") {
 				t.Errorf("body %q: got %v, want status 400", body, err)
 			}
@@ -75,7 +75,7 @@ func TestNothingIsAnsweredUntilItsTokenIsSaved(t *testing.T) {
 		if index, err := c.read(t.Context(), 6); err == nil {
 			t.Errorf("read %q, though the token could not be saved", index)
 		}
-		if err := c.write(t.Context(), 6, nil); err == nil {
+		if err := c.write(t.Context(), 6, []string{"b"}); err == nil {
 			t.Error("a write that was not saved was acknowledged")
 		}
 		must(t, os.Remove(path+".new"))

@@ -90,6 +90,18 @@ func TestRowsHoldTheNamesBytesAndTheToken(t *testing.T) {
 	})
 }
 
+func TestNameWrittenAsTextIsRejectedOrSharesTheMark(t *testing.T) {
+	eachStore(t, func(t *testing.T, b *bank) {
+		_, err := b.db.Exec("INSERT INTO fences (name, token) VALUES ('a', 9)")
+		if b.dialect != etcdlock.SQLite {
+			must(t, err)
+			b.wantLargest("a", 9)
+		} else if err == nil || !strings.Contains(err.Error(), "CHECK constraint") {
+			t.Errorf("got %v, want the row rejected: Check would never see it", err)
+		}
+	})
+}
+
 func TestEveryAcceptedTableNameWorks(t *testing.T) {
 	eachStore(t, func(t *testing.T, b *bank) {
 		long := strings.Repeat("t", 62)

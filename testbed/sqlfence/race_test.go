@@ -1,6 +1,7 @@
 package sqlfence
 
 import (
+	"context"
 	"database/sql"
 	"errors"
 	"fmt"
@@ -168,6 +169,25 @@ func TestAnOldSnapshotDoesNotHideANewerToken(t *testing.T) {
 				wantStale(t, err, 5, 9)
 			}
 			must(t, tx.Rollback())
+		}
+	})
+}
+
+// A gap lock or a scan would let a holder that pauses in its transaction stop the holders of other names.
+func TestOtherNamesDoNotWait(t *testing.T) {
+	eachStoreAndLevel(t, func(t *testing.T, b *bank) {
+		if b.dialect == etcdlock.SQLite {
+			t.Skip("SQLite has one writer at a time")
+		}
+		ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+		defer cancel()
+		for _, token := range []etcdlock.Token{5, 6} { // new rows, then old ones
+			paused := b.begin()
+			must(t, b.check("b", token)(paused))
+			for _, name := range []string{"a", "c"} {
+				must(t, b.transact(func(tx *sql.Tx) error { return b.fence.Check(ctx, tx, name, token) }))
+			}
+			must(t, paused.Commit())
 		}
 	})
 }
