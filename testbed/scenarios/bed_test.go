@@ -29,7 +29,8 @@ const (
 type bed struct {
 	*testing.T
 	cluster *cluster.Cluster
-	version cluster.Version
+	cfg     cluster.Config
+	version cluster.Version // whose figures these are
 	ctx     context.Context // bounds the whole scenario
 	login   bool
 }
@@ -50,7 +51,7 @@ func onEachVersion(t *testing.T, cfg cluster.Config, scenario func(*bed)) {
 func newBed(t *testing.T, cfg cluster.Config) *bed {
 	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
 	t.Cleanup(cancel)
-	b := &bed{T: t, version: cfg.Version, ctx: ctx}
+	b := &bed{T: t, cfg: cfg, version: cfg.Version, ctx: ctx}
 	var err error
 	b.cluster, err = cluster.Start(ctx, cfg)
 	b.must(err)
