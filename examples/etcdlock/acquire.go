@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os/signal"
+	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -29,6 +32,11 @@ func acquireCommand(s *settings) *cobra.Command {
 				return err
 			}
 			defer lock.Release(ctx) //nolint:errcheck // only for a token that was not handed over; the lease backs it up
+			// After a wait, the grant may be on the lease of an earlier attempt, and the script counts on a whole one.
+			if _, err := client.Renew(ctx, lock.Grant()); err != nil {
+				return err
+			}
+			signal.Ignore(syscall.SIGPIPE)
 			if _, err := fmt.Println(lock.Token()); err != nil {
 				return err
 			}
@@ -53,7 +61,12 @@ func renewCommand(s *settings) *cobra.Command {
 				return err
 			}
 			return s.withClient(etcdlock.Config{}, func(ctx context.Context, client *etcdlock.Client) error {
-				_, err := client.Renew(ctx, etcdlock.Grant{Name: args[0], Holder: s.holder, Token: token})
+				// A script that asked for more than it got would work on unlocked. A renewal is good for 9/10 of a lease.
+				wanted := time.Now().Add(s.ttl.Duration / 10 * 9)
+				until, err := client.Renew(ctx, etcdlock.Grant{Name: args[0], Holder: s.holder, Token: token})
+				if err == nil && s.flags.Changed("ttl") && until.Before(wanted) {
+					return usage("%q was renewed for less than --ttl %v: only acquire sets a lease's length", args[0], &s.ttl)
+				}
 				return err
 			})
 		},
@@ -76,15 +89,16 @@ func releaseCommand(s *settings) *cobra.Command {
 			return err
 		}
 		return s.withClient(etcdlock.Config{}, func(ctx context.Context, client *etcdlock.Client) error {
-			// The read gives --force the holder. It also makes a repeated release fail every time: Release alone, after
-			// a slow reply, takes a missing record for its own work.
-			found, err := client.Inspect(ctx, args[0])
-			if err != nil && !errors.Is(err, etcdlock.ErrNotHeld) {
-				return err
-			}
-			grant := found.Grant
-			if grant.Token != token || !*force && grant.Holder != s.holder {
-				return fmt.Errorf("release %q: %w: it has no such grant", args[0], etcdlock.ErrLost)
+			grant := etcdlock.Grant{Name: args[0], Holder: s.holder, Token: token}
+			if *force {
+				found, err := client.Inspect(ctx, grant.Name)
+				if err != nil && !errors.Is(err, etcdlock.ErrNotHeld) {
+					return err
+				}
+				if found.Grant.Token != token {
+					return fmt.Errorf("release %q: %w: it has no record with this token", grant.Name, etcdlock.ErrLost)
+				}
+				grant = found.Grant
 			}
 			return client.Release(ctx, grant)
 		})

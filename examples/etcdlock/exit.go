@@ -20,9 +20,11 @@ const (
 	exitDenied      = 77
 	exitCannotRun   = 126
 	exitNotFound    = 127
-	exitSignal      = 128 // plus the signal's number
-	exitInterrupted = exitSignal + int(syscall.SIGINT)
 )
+
+// killedBy is the code for an end by a signal. It is negative until main exits, so that a job's own "exit 130" is not
+// taken for Ctrl-C.
+func killedBy(sig syscall.Signal) int { return -int(sig) }
 
 // exitError ends the program with a code. The cause, if there is one, is printed.
 type exitError struct {

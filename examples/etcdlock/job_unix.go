@@ -4,12 +4,12 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -33,6 +33,7 @@ type job struct {
 	killAt    time.Duration // set once the job is being stopped
 	group     int           // the command's pid, once it has started
 	exited    bool          // the command has, though what it started may not have
+	cutShort  bool          // the lock ended under the command
 	groupGone bool
 	result    report
 }
@@ -54,7 +55,7 @@ func (j *job) step(o order) (over bool) {
 		case o.Stop:
 			return true
 		case shutdown:
-			j.result.Code = exitSignal + int(o.Signal)
+			j.result.Code = killedBy(o.Signal)
 			return true
 		case j.spec == nil || sharedClock() >= j.termAt(): // a grant that was slow to arrive waits for a renewal
 			return false
@@ -65,6 +66,8 @@ func (j *job) step(o order) (over bool) {
 	j.reap()
 	if j.killAt == 0 && (o.Stop || j.exited || sharedClock() >= j.termAt()) {
 		j.result.Expired = sharedClock() >= j.termAt()
+		// A command that ends by itself may leave a daemon. Otherwise another session may be the work, as under su -c.
+		j.cutShort = !j.exited
 		j.killAt = min(sharedClock()+j.spec.KillAfter, j.deadline)
 		if sharedClock() < j.deadline {
 			j.signalAll(syscall.SIGTERM, syscall.SIGCONT) // a stopped process could not act on TERM
@@ -89,11 +92,11 @@ func (j *job) step(o order) (over bool) {
 	}
 	// A zombie that its parent never reaps keeps the group in being. A search can tell it from the living, but can miss
 	// a child that is forked meanwhile, so it counts only after KILL.
-	inGroup, strays := survivors(j.group)
+	inGroup, strays := survivors(j.group, j.cutShort)
 	if len(strays) > 0 || !j.groupGone && (inGroup || !killing) {
 		return false
 	}
-	j.terminal.finish()
+	j.terminal.finish(j.result.Code)
 	return true
 }
 
@@ -118,7 +121,7 @@ func (j *job) start() bool {
 		j.result.Code = exitNotFound
 	}
 	j.result.Problem = fmt.Sprintf("cannot run %q: %v", j.spec.Command[0], err)
-	j.terminal.finish()
+	j.terminal.finish(j.result.Code)
 	return false
 }
 
@@ -143,21 +146,23 @@ func (j *job) spawn() (err error) {
 	return err
 }
 
-// lookPath follows the shell where exec.LookPath does not: "." counts if it is in PATH, and a file that lacks only
-// the permission is an error of its own.
+// lookPath follows the shell where exec.LookPath does not: there is a default for PATH, "." counts if it is in PATH,
+// and a file that lacks only the permission is an error of its own.
 func lookPath(name string) (string, error) {
 	if strings.Contains(name, "/") {
 		return name, nil
 	}
-	if path, err := exec.LookPath(name); err == nil || errors.Is(err, exec.ErrDot) {
-		return path, nil
-	}
-	for dir := range strings.SplitSeq(os.Getenv("PATH"), ":") {
-		if info, err := os.Stat(filepath.Join(dir, name)); err == nil && !info.IsDir() {
-			return "", syscall.EACCES
+	err := exec.ErrNotFound
+	for dir := range strings.SplitSeq(cmp.Or(os.Getenv("PATH"), "/bin:/usr/bin"), ":") {
+		path := cmp.Or(dir, ".") + "/" + name
+		if info, _ := os.Stat(path); info != nil && !info.IsDir() {
+			if _, denied := exec.LookPath(path); denied == nil {
+				return path, nil
+			}
+			err = syscall.EACCES
 		}
 	}
-	return "", exec.ErrNotFound
+	return "", err
 }
 
 func isText(path string) bool {
@@ -183,8 +188,7 @@ func (j *job) reap() {
 		case status.Exited():
 			j.exited, j.result.Code = true, status.ExitStatus()
 		case status.Signaled():
-			j.exited, j.result.Code = true, exitSignal+int(status.Signal())
-			j.terminal.diedOf = status.Signal()
+			j.exited, j.result.Code = true, killedBy(status.Signal())
 		case j.killAt == 0 && j.terminal.stopped(j.group, status.StopSignal()):
 			j.signal(syscall.SIGCONT)
 		}
@@ -201,7 +205,7 @@ func (j *job) signal(signals ...syscall.Signal) {
 // signalAll also reaches what has moved to another group, as timeout(1) and an interactive shell's commands do.
 func (j *job) signalAll(signals ...syscall.Signal) {
 	j.signal(signals...)
-	_, strays := survivors(j.group)
+	_, strays := survivors(j.group, j.cutShort)
 	for _, pid := range strays {
 		kill(pid, signals...)
 	}

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"os"
 	"runtime/debug"
+	"syscall"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -27,8 +28,11 @@ func main() {
 	if exit.cause != nil {
 		say(exit.cause.Error())
 	}
-	if exit.code == exitInterrupted {
+	if exit.code == killedBy(syscall.SIGINT) {
 		dieOfInterrupt()
+	}
+	if exit.code < 0 {
+		os.Exit(128 - exit.code)
 	}
 	os.Exit(exit.code)
 }

@@ -27,8 +27,8 @@ func jobAttr() *syscall.SysProcAttr {
 func adoptOrphans() { _ = unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) }
 
 // survivors searches the guard's living descendants. It reports whether any is in the job's group, and returns those
-// in other groups. One that has called setsid is a daemon by its own choice, and no longer part of the job.
-func survivors(group int) (inGroup bool, strays []int) {
+// in other groups. Those that have called setsid count only if daemons do.
+func survivors(group int, daemons bool) (inGroup bool, strays []int) {
 	err := unix.Waitid(unix.P_ALL, 0, new(unix.Siginfo), unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil)
 	if errors.Is(err, unix.ECHILD) {
 		return false, nil
@@ -49,7 +49,7 @@ func survivors(group int) (inGroup bool, strays []int) {
 		queue = append(queue, children[p.pid]...)
 		delete(children, p.pid)
 		switch {
-		case p.dead || p.session != session:
+		case p.dead || p.session != session && !daemons:
 		case p.group == group:
 			inGroup = true
 		default:

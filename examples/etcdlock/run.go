@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -38,7 +37,7 @@ func runCommand(s *settings) *cobra.Command {
 		o.name, o.command = args[0], args[1:]
 		if o.command[0] == "--" {
 			o.command = o.command[1:]
-		} else if strings.HasPrefix(o.command[0], "-") {
+		} else if isFlag(o.command[0]) {
 			return usage("flags go before NAME; usage: %s", cmd.UseLine())
 		}
 		if *conflict < 0 || *conflict > 255 {

@@ -122,9 +122,17 @@ func TestALockThatIsTakenAwayStopsTheJobAtOnce(t *testing.T) {
 
 func TestAJobThatEndsBeforeTheNewsStillExitsLost(t *testing.T) {
 	t.Parallel()
-	for _, atLeast := range []string{"0", "1h"} {
-		start(t, cluster.Endpoints(), "run", "--at-least", atLeast, unique("news"),
-			"sh", "-c", `exec etcdlock release --force "$ETCDLOCK_NAME" "$ETCDLOCK_TOKEN"`).wantExit(exitLost, "lost")
+	for _, delay := range []time.Duration{0, 400 * time.Millisecond} {
+		for _, atLeast := range []string{"0", "1h"} {
+			t.Run(fmt.Sprint(delay, " ", atLeast), func(t *testing.T) {
+				t.Parallel()
+				link := cluster.Link()
+				link.Delay(delay)
+				start(t, link.Endpoints(), "run", "--at-least", atLeast, unique("news"), "sh", "-c",
+					`exec etcdlock release --endpoints "$0" --force "$ETCDLOCK_NAME" "$ETCDLOCK_TOKEN"`,
+					cluster.Endpoints()[0]).wantExit(exitLost, "lost")
+			})
+		}
 	}
 }
 
@@ -171,6 +179,25 @@ func TestNothingOfTheJobRunsAfterTheRelease(t *testing.T) {
 				"bash", "-c", "exec 2>/dev/null;"+script+"; exit 3")
 			rival(t, name, p.pid())
 			p.wantExit(3, "")
+		})
+	}
+}
+
+// su -c, script(1) and Python's start_new_session all do the work in a session of its own.
+func TestWorkInAnotherSessionIsStoppedWhenTheLockIsLost(t *testing.T) {
+	t.Parallel()
+	if _, err := exec.LookPath("setsid"); err != nil || runtime.GOOS != "linux" {
+		t.Skip("needs Linux and setsid(1)")
+	}
+	for _, sig := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
+		t.Run(sig.String(), func(t *testing.T) {
+			t.Parallel()
+			name := unique("session")
+			p := start(t, cluster.Endpoints(), "run", "--ttl", "4", name, "setsid", "-w", "sh", "-c", stubborn)
+			job, child := p.pid(), p.pid()
+			p.signal(sig)
+			rival(t, name, job, child)
+			p.wantLine("TERM")
 		})
 	}
 }

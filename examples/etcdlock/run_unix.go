@@ -61,25 +61,25 @@ func (w *wrapper) runLocked(client *etcdlock.Client) error {
 		return err // nobody saw the job die, so the record is left to its lease
 	}
 
-	ctx, lost := context.WithoutCancel(w.shutdown), w.lock.Err()
-	if lost == nil && end.Expired {
+	ctx, held := context.WithoutCancel(w.shutdown), w.lock.Err() == nil
+	if held && end.Expired {
 		// A release would only hold up the exit, waiting for an etcd that is away to end a lease that is nearly over.
 		return fmt.Errorf("%q: %w: it was not renewed in time", w.name, etcdlock.ErrLost)
 	}
-	if lost == nil && end.Started {
-		// A lock can be gone a moment before the news comes, so etcd is asked whether it covered the job. The release
-		// cannot say: after a slow reply, it takes a missing record for its own work.
+	// A lock can be gone a moment before the news comes, so etcd is asked whether it covered the job: by the release,
+	// or by a renewal if the release is not yet due.
+	until := granted.Add(w.atLeast.Duration)
+	lingers := held && end.Started && time.Now().Before(until)
+	if lingers {
 		if _, err := client.Renew(ctx, w.lock.Grant()); errors.Is(err, etcdlock.ErrLost) {
-			lost = fmt.Errorf("%q: %w as the job ended", w.name, etcdlock.ErrLost)
-		} else {
-			w.linger(granted.Add(w.atLeast.Duration))
+			return err
 		}
+		w.linger(until)
 	}
-	err = w.lock.Release(ctx)
 
-	switch {
-	case lost != nil:
-		return lost
+	switch err := w.lock.Release(ctx); {
+	case errors.Is(err, etcdlock.ErrLost) && !lingers:
+		return err
 	case end.Problem != "":
 		return &exitError{end.Code, errors.New(end.Problem)}
 	case err != nil && end.Started: // the job ran under the lock to its end, and another code would invite a second run

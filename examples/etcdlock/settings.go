@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -40,10 +41,14 @@ func newSettings(flags *pflag.FlagSet) *settings {
 // etcdConfig checks the flags and completes them from the environment. The variables are not the flags' defaults,
 // because the help would print those.
 func (s *settings) etcdConfig() (*clientv3.Config, error) {
-	// An empty value is most often an unset shell variable, and the default in its place would be another lock.
-	for _, name := range []string{"cacert", "cert", "key", "prefix", "holder"} {
-		if flag := s.flags.Lookup(name); flag.Changed && flag.Value.String() == "" {
+	// An unset shell variable leaves a value empty or, without quotes, makes the next flag the value. Either could mean
+	// another lock, and the second a password in a message or a record.
+	for _, name := range []string{"endpoints", "cacert", "cert", "key", "user", "prefix", "holder"} {
+		flag := s.flags.Lookup(name)
+		if value := flag.Value.String(); flag.Changed && value == "" && name != "user" {
 			return nil, usage("--%s is empty", name)
+		} else if isFlag(value) || name == "endpoints" && slices.ContainsFunc(s.endpoints, isFlag) {
+			return nil, usage("--%s is followed by a flag; want its value", name)
 		}
 	}
 	if s.ttl.Duration < 2*time.Second || s.ttl.Duration%time.Second != 0 {
@@ -78,6 +83,8 @@ func (s *settings) etcdConfig() (*clientv3.Config, error) {
 	config.Username, config.Password, err = s.login()
 	return config, err
 }
+
+func isFlag(arg string) bool { return strings.HasPrefix(arg, "-") }
 
 func (s *settings) login() (user, password string, err error) {
 	userFlag, passwordFlag := s.flags.Changed("user"), s.flags.Changed("password")

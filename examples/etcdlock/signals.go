@@ -25,6 +25,6 @@ func shutdownContext() context.Context {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	signals := make(chan os.Signal, 1)
 	notify(signals, shutdownSignals...)
-	go func() { cancel(&exitError{code: exitSignal + int((<-signals).(syscall.Signal))}) }()
+	go func() { cancel(&exitError{code: killedBy((<-signals).(syscall.Signal))}) }()
 	return ctx
 }

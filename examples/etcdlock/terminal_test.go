@@ -139,6 +139,16 @@ func TestCtrlZDoesNotHangAJobThatNoShellCouldContinue(t *testing.T) {
 	c.do(ctrlZ+"\n", `woken=\d`)
 }
 
+func TestOnlyCtrlCEndsTheCallersLoop(t *testing.T) {
+	t.Parallel()
+	c := newConsole(t)
+	c.do(`for i in 1 2; do etcdlock run $N sh -c 'exit 130'; echo "turn$i=$?"; done`+"\n", "turn2=130.*"+prompt)
+	c.launch(`for i in 1 2; do etcdlock run $N ` + echoer + `; echo "turn$i=$?"; done`)
+	if rest := c.do(ctrlC, ".*"+prompt); strings.Contains(rest, "turn1") {
+		t.Error("the loop went on after Ctrl-C")
+	}
+}
+
 func TestTheCallerGetsTheTerminalBack(t *testing.T) {
 	t.Parallel()
 	c := newConsole(t)

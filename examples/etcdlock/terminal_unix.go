@@ -25,7 +25,7 @@ type terminal struct {
 	wanted  bool        // the job is to have the terminal whenever the wrapper would
 	modes   *term.State // as they were when the job first got it
 
-	forwarded, diedOf syscall.Signal // the last shutdown signal that came from the wrapper, and what ended the job
+	forwarded syscall.Signal // the last shutdown signal that came from the wrapper
 }
 
 func openTerminal() *terminal {
@@ -101,16 +101,16 @@ func (t *terminal) stopped(job int, sig syscall.Signal) bool {
 }
 
 // finish takes the terminal from a job that is gone, unless the shell already has.
-func (t *terminal) finish() {
+func (t *terminal) finish(code int) {
 	if foreground := t.foreground(); t.modes == nil || foreground == -1 || !groupIsEmpty(foreground) {
 		return
 	}
 	t.give(t.wrapper)
-	if t.diedOf != 0 {
+	if code < 0 {
 		_ = term.Restore(t.fd, t.modes) // a killed editor leaves it raw
 	}
 	// A script that called the wrapper missed the Ctrl-C, and would go on to its next line.
-	if t.diedOf == syscall.SIGINT && t.forwarded != syscall.SIGINT {
+	if code == killedBy(syscall.SIGINT) && t.forwarded != syscall.SIGINT {
 		kill(t.target, syscall.SIGINT)
 	}
 }
