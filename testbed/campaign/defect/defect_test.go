@@ -3,6 +3,8 @@ package defect
 import (
 	"strings"
 	"testing"
+
+	_ "github.com/etcdlock/etcdlock" // so that a change to the library ends a cached pass
 )
 
 func TestPatchesApplyToTheLibrary(t *testing.T) {
