@@ -36,7 +36,7 @@ func (c *Client) TryAcquire(ctx context.Context, name string, opts ...Option) (*
 func (c *Client) Acquire(ctx context.Context, name string, opts ...Option) (*Lock, error) {
 	return c.acquire(ctx, name, opts, func(bound context.Context, cl *claim) (*Lock, error) {
 		lock, err := c.await(bound, cl)
-		if errors.Is(err, ErrHeld) || errors.Is(err, ErrUnavailable) { // The wait was cut short: by the caller, or else by Close.
+		if errors.Is(err, ErrHeld) { // The wait was cut short: by the caller, or else by Close.
 			if ctx.Err() == nil {
 				return nil, ErrClosed
 			}

@@ -141,30 +141,30 @@ func (b *batcher[Q, A]) vacateLane() {
 	b.launch()
 }
 
-// deliver gets each ticket of a batch its answer. One dead lease or denied key fails a whole request, so after a
-// lasting error the batch goes again in halves, until the error has only its own caller.
+// deliver gets each ticket of a batch its answer. One dead lease or denied key fails a whole request, as does its size,
+// and then each goes again alone. Halving would take fewer requests, but more round trips than a slow link has time for.
 func (b *batcher[Q, A]) deliver(ctx context.Context, batch []*ticket[Q, A]) {
 	answers, err := ask(ctx, b.client, func(context.Context) (map[*ticket[Q, A]]A, error) {
 		return b.attempt(ctx, batch) // It runs while the flight has callers, who may want to hear how it ended.
 	})
-	if err == nil || len(batch) == 1 || errors.Is(err, ErrUnavailable) || errors.Is(err, ErrClosed) {
-		for _, t := range batch {
-			t.answer, t.err = answers[t], err
-			if _, carried := answers[t]; !carried && err == nil {
-				t.err = errNoAnswer // Its caller has left.
-			}
-			close(t.done)
+	if len(batch) > 1 && rejected(err) {
+		if errors.Is(err, rpctypes.ErrTooManyOps) {
+			b.mu.Lock()
+			b.limit = min(b.limit, len(batch)/2)
+			b.mu.Unlock()
+		}
+		for i := range batch {
+			b.client.spawn(func() { b.deliver(ctx, batch[i:i+1]) })
 		}
 		return
 	}
-	half := len(batch) / 2
-	if errors.Is(err, rpctypes.ErrTooManyOps) {
-		b.mu.Lock()
-		b.limit = min(b.limit, half)
-		b.mu.Unlock()
+	for _, t := range batch {
+		t.answer, t.err = answers[t], err
+		if _, carried := answers[t]; !carried && err == nil {
+			t.err = errNoAnswer // Its caller has left.
+		}
+		close(t.done)
 	}
-	b.client.spawn(func() { b.deliver(ctx, batch[:half]) })
-	b.deliver(ctx, batch[half:])
 }
 
 // attempt sends the requests whose callers are still there.
@@ -189,7 +189,7 @@ func (b *batcher[Q, A]) attempt(ctx context.Context, batch []*ticket[Q, A]) (map
 		if err == nil {
 			byTicket[t] = answers[i]
 		}
-		if err == nil && b.missed(answers[i]) || err != nil && rejected(err) {
+		if err == nil && b.missed(answers[i]) || rejected(err) {
 			t.sent--
 		}
 	}

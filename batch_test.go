@@ -73,14 +73,20 @@ func TestWaitingGrantsAndReleasesTravelTogetherWithTheirOwnResults(t *testing.T)
 	equal(t, "the number of records", len(listed(t, r)), 1)
 }
 
-func TestOneDeadLeaseFailsNoOtherCaller(t *testing.T) {
+func TestOneDeadLeaseFailsNoOtherCallerEvenOnASlowLink(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
-	r.crowd(20)
-	for _, id := range []int{3, 11} {
-		_, _ = shared.Client().Revoke(t.Context(), r.leases[id]) // Fails only if the Client has revoked it already.
+	const callers = 30
+	r.crowd(callers)
+	r.link.Delay(1200 * time.Millisecond)
+	for _, id := range r.leases[3:6] {
+		_, _ = shared.Client().Revoke(t.Context(), id) // Fails only if the Client has revoked it already.
 	}
-	noError(t, errors.Join(together(20, func(i int) error { _, err := r.TryAcquire(t.Context(), fmt.Sprint(i)); return err })...))
+	before := r.sent("Nested")
+	noError(t, errors.Join(together(callers, func(i int) error { _, err := r.TryAcquire(t.Context(), fmt.Sprint(i)); return err })...))
+	if r.sent("Nested") == before {
+		t.Fatal("no grants were combined")
+	}
 }
 
 func TestOneDeniedKeyFailsNoOtherCaller(t *testing.T) {

@@ -22,11 +22,8 @@ type Client struct {
 	cfg  Config
 	born time.Time
 
-	life     context.Context // ends with Close
-	endLife  context.CancelFunc
-	grace    context.Context // ends closeGrace later
-	endGrace context.CancelFunc
-	tasks    sync.WaitGroup
+	life    context.Context // ends with Close
+	endLife context.CancelFunc
 
 	revision atomic.Int64 // the largest that etcd has shown this Client
 	// By clock: when the newest attempt to be answered was sent, when an answer last came, and the latest probe.
@@ -37,11 +34,15 @@ type Client struct {
 	reads            *batcher[string, outcome]
 	keepalives       *batcher[clientv3.LeaseID, keepalive]
 
-	leases  leasePool
-	watches watches
-	events  eventQueue
+	// Waiters are spared the grants, which on a hot lock would double what etcd sends to each of them.
+	holderWatches, waiterWatches watches
 
-	mu    sync.Mutex // also orders the end of life against new tasks and locks
+	leases leasePool
+	events eventQueue
+
+	mu    sync.Mutex // also orders the end of life against new locks
+	tasks int        // calls and goroutines that Close waits for
+	idle  sync.Cond  // told when there are none
 	locks map[*Lock]struct{}
 	lines map[string]*line
 }
@@ -58,14 +59,15 @@ func New(etcd *clientv3.Client, cfg Config) (*Client, error) {
 	}
 	c := &Client{etcd: etcd, cfg: cfg, born: time.Now(), locks: map[*Lock]struct{}{}, lines: map[string]*line{}}
 	c.life, c.endLife = context.WithCancel(context.Background())
-	c.grace, c.endGrace = context.WithCancel(context.Background())
+	c.idle.L = &c.mu
 	c.grants = newBatcher(c, c.sendChanges)
 	c.releases = newBatcher(c, c.sendChanges)
 	c.releases.missed = func(out outcome) bool { return !out.wrote }
 	c.reads = newBatcher(c, c.sendReads)
 	c.keepalives = newBatcher(c, newStreamPool(c).sendKeepalives)
 	c.leases.slots = make(chan struct{}, maxLeaseRequests)
-	c.watches.client = c
+	c.holderWatches = watches{client: c}
+	c.waiterWatches = watches{client: c, filters: []clientv3.OpOption{clientv3.WithFilterPut()}}
 	c.events.deliver = cfg.OnEvent
 	return c, nil
 }
@@ -83,27 +85,38 @@ func (c *Client) Close() error {
 	for _, l := range locks {
 		l.end(ErrClosed)
 	}
-	timer := time.AfterFunc(closeGrace, c.endGrace)
-	defer timer.Stop()
-	c.tasks.Wait()
+	c.mu.Lock()
+	for c.tasks > 0 {
+		c.idle.Wait()
+	}
+	c.mu.Unlock()
 	c.events.close()
 	return nil
 }
 
-// spawn runs task on a goroutine that Close waits for. A task that starts after Close serves a call that is still
-// running, such as Lock.Release, and ends with that call.
-func (c *Client) spawn(task func()) {
+// count adds to the tasks. A WaitGroup would not do: Lock.Release starts tasks while Close waits, and afterwards.
+func (c *Client) count(tasks int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.life.Err() != nil {
-		go task()
-		return
+	if c.tasks += tasks; c.tasks == 0 {
+		c.idle.Broadcast()
 	}
-	c.tasks.Go(task)
 }
 
-// call runs one public call under a context that also ends with the Client.
+// spawn runs task on a goroutine that Close waits for.
+func (c *Client) spawn(task func()) {
+	c.count(1)
+	go func() {
+		defer c.count(-1)
+		task()
+	}()
+}
+
+// call runs one public call under a context that also ends with the Client. Close waits for it, so that it can
+// clean up before the caller closes etcd.
 func (c *Client) call(ctx context.Context, verb, name string, body func(context.Context) error) error {
+	c.count(1)
+	defer c.count(-1)
 	err := ctx.Err()
 	if c.life.Err() != nil {
 		err = ErrClosed

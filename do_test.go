@@ -72,3 +72,20 @@ func TestDoReturnsTheWorksResultWhenOnlyTheReleaseFails(t *testing.T) {
 	r.link.Heal()
 	r.awaitFree("x")
 }
+
+func TestDoReportsNoLossWhenTheLeaseEndsOnlyAfterTheWork(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: 3 * time.Second})
+	worked, result := make(chan struct{}), make(chan error)
+	go func() {
+		result <- r.Do(t.Context(), "x", func(context.Context, etcdlock.Token) error {
+			r.link.Cut()
+			close(worked)
+			return nil
+		})
+	}()
+	<-worked
+	r.awaitFree("x")
+	r.link.Heal()
+	noError(t, <-result)
+}

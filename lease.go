@@ -97,22 +97,24 @@ func (c *Client) returnLease(l lease) {
 }
 
 // revoke removes any record on the lease, and voids any request that is still on its way with it. If etcd is slow to
-// answer, it goes on in the background until the lease would have lapsed anyway.
+// answer, it goes on in the background until the lease would have lapsed anyway, or shortly after Close.
 func (c *Client) revoke(l lease) {
-	parent, limit, wait := c.grace, l.ttl, revokeWait
-	if c.life.Err() != nil { // There is no background any more.
-		parent, limit, wait = context.Background(), closeGrace, closeGrace
-	}
-	ctx, done := context.WithTimeout(parent, limit)
+	ctx, done := context.WithTimeout(context.Background(), l.ttl)
+	stop := context.AfterFunc(c.life, func() {
+		if sleep(ctx, closeGrace) {
+			done()
+		}
+	})
 	c.spawn(func() {
 		defer done()
+		defer stop()
 		for err := errNoAnswer; errors.Is(err, ErrUnavailable) && ctx.Err() == nil; {
 			_, err = askOfLease(ctx, c, func(ctx context.Context) (*clientv3.LeaseRevokeResponse, error) {
 				return c.etcd.Revoke(ctx, l.id)
 			})
 		}
 	})
-	sleep(ctx, wait)
+	sleep(ctx, revokeWait)
 }
 
 // askOfLease is ask within maxLeaseRequests. Waiting for a slot counts towards the request's time only while etcd is

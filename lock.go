@@ -103,20 +103,24 @@ func (l *Lock) Detach() (validUntil time.Time, err error) {
 // A ctx that has already ended is ignored, so that a deferred Release works. One that ends during the call ends the
 // wait. After any failure the Client goes on trying in the background, and at worst the record goes with its lease.
 func (l *Lock) Release(ctx context.Context) error {
-	if ctx.Err() != nil {
+	l.end(ErrReleased)
+	if ctx.Err() != nil { // Asked only now, since ctx may be the lock's own.
 		ctx = context.WithoutCancel(ctx)
 	}
-	l.end(ErrReleased)
 	cause := l.Err()
 	if errors.Is(cause, ErrDetached) {
 		return nil
 	}
 	select {
 	case l.releasing <- struct{}{}:
-		defer func() { <-l.releasing }()
-	case <-ctx.Done():
-		return explain(ctx, "release", l.grant.Name, errNoAnswer)
+	default: // Only another call's work is given up on, so some call always sees to the record.
+		select {
+		case l.releasing <- struct{}{}:
+		case <-ctx.Done():
+			return explain(ctx, "release", l.grant.Name, errNoAnswer)
+		}
 	}
+	defer func() { <-l.releasing }()
 	if l.released {
 		return l.result
 	}
@@ -130,9 +134,15 @@ func (l *Lock) Release(ctx context.Context) error {
 	}
 	// The lease tells this grant from one with the same token and holder, which a restored etcd could issue.
 	onLease := clientv3.Compare(clientv3.LeaseValue(l.key), "=", ls.id)
+	began := time.Now()
 	doubt, err := c.remove(ctx, l.key, l.grant.Token, onLease)
-	if l.attempted && errors.Is(err, ErrLost) {
-		err = nil // The earlier call's work.
+	if err == nil && began.Sub(l.granted) > watchAfter { // After a shorter hold, waiters soon have another chance.
+		c.giveWay(l.grant.Name, min(3*time.Since(began), watchAfter))
+	}
+	// A missing record is no loss if an earlier call may have deleted it, or if the lease may have run out since the
+	// hold ended.
+	if errors.Is(err, ErrLost) && (l.attempted || errors.Is(cause, ErrReleased) && ls.expired(time.Now())) {
+		err = nil
 	}
 	l.released = err == nil || errors.Is(err, ErrLost)
 	l.result = explain(ctx, "release", l.grant.Name, err)

@@ -44,10 +44,7 @@ func TestRemovedRecordEndsTheLockWithErrLost(t *testing.T) {
 func TestRemovalIsSeenWhenTheShardsWatchHasAlreadyPassedIt(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
-	neighbour := "n"
-	for i := 0; etcdlock.Shard(neighbour) != etcdlock.Shard("x"); i++ {
-		neighbour = fmt.Sprint("n", i)
-	}
+	neighbour := neighbourOf("x")
 	first := r.lock(neighbour)
 	r.awaitWatch()
 	r.afterNextWrite(func() {
@@ -219,4 +216,26 @@ func TestCmpRefusesAStaleHolder(t *testing.T) {
 	next := r.lock("x")
 	equal(t, "the old holder's write", write(old), false)
 	equal(t, "the new holder's write", write(next), true)
+}
+
+func TestReleaseWorksWithTheLocksOwnContext(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	for range 10 {
+		lock := r.lock("x")
+		noError(t, lock.Release(lock.Context()))
+	}
+}
+
+func TestClosingTheClientAndThenEtcdLeavesNoOrphan(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r.warm()
+	r.link.LoseReplies()
+	result := r.acquireLater(t.Context(), "x")
+	r.link.WaitCaught(1)
+	noError(t, errors.Join(r.Close(), r.etcd.Close()))
+	_, err := result()
+	isError(t, err, etcdlock.ErrClosed)
+	r.awaitFree("x")
 }

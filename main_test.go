@@ -312,3 +312,12 @@ func together(n int, call func(i int) error) []error {
 	wg.Wait()
 	return errs
 }
+
+// neighbourOf returns another name in the same shard.
+func neighbourOf(name string) string {
+	for i := 0; ; i++ {
+		if other := fmt.Sprint("neighbour ", i); etcdlock.Shard(other) == etcdlock.Shard(name) {
+			return other
+		}
+	}
+}

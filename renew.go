@@ -34,7 +34,7 @@ func judge(ka keepalive, read outcome) error {
 // watch begins the upkeep of a lock that has been held for more than a moment.
 func (l *Lock) watch() {
 	c := l.client
-	stop := c.watches.subscribe(l.grant.Name, int64(l.grant.Token), func(certain bool) {
+	stop := c.holderWatches.subscribe(l.grant.Name, int64(l.grant.Token), func(_ int64, certain bool) {
 		if certain {
 			l.end(errRemoved)
 		} else {
@@ -81,9 +81,13 @@ func (l *Lock) renew() {
 			return
 		case errors.Is(err, ErrLost):
 			l.end(err)
-		default:
+		case errors.Is(err, ErrUnavailable):
 			l.renewalFailed(err)
 			sleep(l.ctx, pauses.NextBackOff())
+		default: // Such as a changed password, where each try costs a login: all the locks try together, and seldom.
+			l.renewalFailed(err)
+			step := l.client.cfg.RenewEvery / 3
+			sleep(l.ctx, step-time.Since(l.client.born)%step)
 		}
 	}
 }

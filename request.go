@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -140,7 +141,8 @@ func passing(err error) bool {
 // applies the write that crosses its quota, and reports the error all the same.
 func rejected(err error) bool {
 	return isEtcd(err, rpctypes.ErrLeaseNotFound, rpctypes.ErrPermissionDenied, rpctypes.ErrTooManyOps,
-		rpctypes.ErrRequestTooLarge, rpctypes.ErrTooManyRequests)
+		rpctypes.ErrRequestTooLarge, rpctypes.ErrTooManyRequests) ||
+		strings.Contains(status.Convert(err).Message(), "send message larger than max") // The client's own size limit.
 }
 
 func isEtcd(err error, kinds ...error) bool {
@@ -155,7 +157,7 @@ func isEtcd(err error, kinds ...error) bool {
 // newBackoff returns jittered pauses that grow from first to most, and never stop.
 func newBackoff(first, most time.Duration) *backoff.ExponentialBackOff {
 	return backoff.NewExponentialBackOff(backoff.WithInitialInterval(first), backoff.WithMaxInterval(most),
-		backoff.WithMaxElapsedTime(0))
+		backoff.WithMultiplier(2), backoff.WithMaxElapsedTime(0))
 }
 
 // jitter returns from half of d to one and a half times d.

@@ -104,6 +104,22 @@ func TestEverythingGoesOnWhenTheAuthTokenExpires(t *testing.T) {
 	noError(t, errors.Join(lock.Release(t.Context()), second.Release(t.Context())))
 }
 
+func TestChangedPasswordCausesNoLoginForEachLock(t *testing.T) {
+	t.Parallel()
+	cluster, login := withAuth(t, "/app/")
+	r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app"}, login)
+	locks := r.lockMany(100)
+	r.awaitEvents(etcdlock.EventRenewed, len(locks))
+	root := cluster.NewClient(func(c *clientv3.Config) { c.Username, c.Password = "root", "secret" })
+	_, err := root.UserChangePassword(t.Context(), "app", "another")
+	noError(t, err)
+	before := r.sent("Authenticate")
+	awaitEnd(t, locks[0], etcdlock.ErrLost)
+	if n := r.sent("Authenticate") - before; n >= len(locks) {
+		t.Fatalf("%d logins for %d locks", n, len(locks))
+	}
+}
+
 func TestOutOfSpaceIsNamedWhileRenewalAndReleaseWork(t *testing.T) {
 	t.Parallel()
 	cluster := etcdtest.New(t, etcdtest.WithConfig(func(cfg *embed.Config) { cfg.QuotaBackendBytes = 1 << 20 }))

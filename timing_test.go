@@ -26,7 +26,7 @@ func onFakeTime(t *testing.T, test func(*testing.T, *Client)) {
 		}
 		defer c.Close()
 		for shard := range Shards { // Watches that are open, and silent.
-			c.watches.feeds[shard] = &feed{subscribers: map[string]map[*subscriber]struct{}{}, idle: time.AfterFunc(0, func() {})}
+			c.holderWatches.feeds[shard] = &feed{subscribers: map[string]map[*subscriber]struct{}{}, idle: time.AfterFunc(0, func() {})}
 		}
 		test(t, c)
 	})
@@ -173,7 +173,7 @@ func heldLock(t *testing.T, c *Client, delay time.Duration, term func() uint64) 
 	c.reads.send = func(context.Context, []string) ([]outcome, error) {
 		return []outcome{{term: 2, record: &mvccpb.KeyValue{Value: []byte("a"), ModRevision: 7, Lease: 1}}}, nil
 	}
-	l, err := c.newLock(t.Context(), &claim{name: "x", holder: "a"}, 7, lease{id: 1, ttl: c.cfg.TTL, confirmed: time.Now()})
+	l, err := c.newLock(t.Context(), &claim{name: "x", holder: "a"}, 7, lease{id: 1, ttl: c.cfg.TTL, born: time.Now(), confirmed: time.Now()})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -245,12 +245,49 @@ func TestOnlyAFreshAndUndoubtedLeaseIsReused(t *testing.T) {
 
 func TestReleaseWakesAWaiterAtOnceWheneverItFalls(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, c *Client) {
-		f, cl, began := c.watches.feeds[Shard("x")], &claim{name: "x", refusedAt: 10}, time.Now()
-		time.AfterFunc(time.Second, func() { c.watches.changed(f, "x", 9) }) // Old news.
-		time.AfterFunc(2*time.Second, func() { c.watches.changed(f, "x", 11) })
-		c.awaitRelease(t.Context(), cl, time.Hour)
-		c.awaitRelease(t.Context(), cl, time.Hour) // Now the release comes before the subscription.
-		took(t, "waking", began, 2*time.Second, 2*time.Second)
+		w, began := &c.holderWatches, time.Now()
+		f := w.feeds[Shard("x")]
+		time.AfterFunc(time.Second, func() { w.changed(f, "x", 9); w.changed(f, "neighbour", 11) }) // No news.
+		time.AfterFunc(2*time.Second, func() { w.changed(f, "x", 12) })
+		for range 2 { // The second time, the release comes before the subscription.
+			l := &listener{wake: make(chan struct{}, 1)}
+			stop := w.subscribe("x", 10, l.note)
+			l.await(t.Context(), 10, 0, time.Hour)
+			stop()
+			took(t, "waking", began, 2*time.Second, 2*time.Second)
+		}
+	})
+}
+
+func TestWaiterThatStandsBackSkipsReleasesButNotAFreeLock(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, began := &listener{wake: make(chan struct{}, 1)}, time.Now()
+		time.AfterFunc(time.Second, func() { l.note(11, true) })
+		l.await(t.Context(), 10, 2*time.Second, time.Hour)
+		took(t, "asking", began, 2*time.Second, 2*time.Second+standBack)
+	})
+}
+
+func TestHolderThatComesStraightBackGivesWayForAMoment(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, c *Client) {
+		const roundTrip = 2 * time.Millisecond
+		c.releases.send = func(context.Context, []change) ([]outcome, error) {
+			time.Sleep(roundTrip)
+			return []outcome{{wrote: true}}, nil
+		}
+		c.grants.send = func(context.Context, []change) ([]outcome, error) { return []outcome{{wrote: true, revision: 9}}, nil }
+		for hold, want := range map[time.Duration]time.Duration{time.Millisecond: 0, time.Second: 3 * roundTrip} {
+			l := heldLock(t, c, 0, func() uint64 { return 2 })
+			time.Sleep(hold)
+			if err := l.Release(t.Context()); err != nil {
+				t.Fatal(err)
+			}
+			began := time.Now()
+			if _, err := c.await(t.Context(), &claim{name: "x"}); err != nil {
+				t.Fatal(err)
+			}
+			took(t, "the next acquire", began, want, want)
+		}
 	})
 }
 

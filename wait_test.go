@@ -130,3 +130,31 @@ func TestAcquireStopsWhenTheEtcdClientIsClosed(t *testing.T) {
 	_, err := r.Acquire(within(t, soon), "x")
 	isError(t, err, etcdlock.ErrClosed)
 }
+
+func TestCancelledAcquireOnAHealthyEtcdIsNoOutage(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r.warm()
+	ctx, cancel := context.WithCancel(t.Context())
+	r.link.HoldRequests()
+	result := r.acquireLater(ctx, "x")
+	r.link.WaitCaught(1)
+	cancel()
+	_, err := result()
+	isError(t, err, context.Canceled)
+}
+
+func TestWaiterIsQuietBesideABusyNeighbour(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	other := r.rival()
+	other.lock("x")
+	r.acquireLater(t.Context(), "x")
+	r.awaitWatch()
+	for ctx, name := within(t, 2*time.Second), neighbourOf("x"); ctx.Err() == nil; {
+		noError(t, other.lock(name).Release(t.Context()))
+	}
+	if n := r.sent("Txn"); n > 30 { // Polling makes about six.
+		t.Fatalf("%d refused grants, with no release", n)
+	}
+}

@@ -16,7 +16,8 @@ import (
 //
 // A watch only makes news come sooner: it is silent on a sick member, so renewals and polls never rely on it.
 type watches struct {
-	client *Client
+	client  *Client
+	filters []clientv3.OpOption
 
 	mu     sync.Mutex
 	feeds  [Shards]*feed
@@ -33,12 +34,12 @@ type feed struct {
 
 type subscriber struct {
 	after  int64
-	notify func(certain bool)
+	notify func(revision int64, certain bool)
 }
 
 // subscribe calls notify, which must not block, when the name's record changes after a revision. If certain is false,
-// a change may have been missed, and the subscriber should look for itself.
-func (w *watches) subscribe(name string, after int64, notify func(certain bool)) (stop func()) {
+// a change up to that revision may have been missed, and the subscriber should look for itself.
+func (w *watches) subscribe(name string, after int64, notify func(revision int64, certain bool)) (stop func()) {
 	shard, sub := Shard(name), &subscriber{after: after, notify: notify}
 	w.mu.Lock()
 	f := w.feeds[shard]
@@ -49,10 +50,10 @@ func (w *watches) subscribe(name string, after int64, notify func(certain bool))
 		f.subscribers[name] = map[*subscriber]struct{}{}
 	}
 	f.subscribers[name][sub] = struct{}{}
-	missed := f.passed > after
+	passed := f.passed
 	w.mu.Unlock()
-	if missed {
-		notify(false)
+	if passed > after {
+		notify(passed, false)
 	}
 
 	return func() {
@@ -100,7 +101,7 @@ func (w *watches) follow(ctx context.Context, f *feed, dir string, from int64) {
 		watchCtx, cancel := context.WithCancel(
 			metadata.AppendToOutgoingContext(clientv3.WithRequireLeader(ctx), "etcdlock-stream", stream))
 		opts := []clientv3.OpOption{clientv3.WithPrefix(), clientv3.WithRev(from), clientv3.WithCreatedNotify()}
-		for resp := range w.client.etcd.Watch(watchCtx, dir, opts...) {
+		for resp := range w.client.etcd.Watch(watchCtx, dir, append(opts, w.filters...)...) {
 			if resp.Created && from == 0 && resp.Err() == nil {
 				w.resumed(f, resp.Header.Revision)
 			}
@@ -140,7 +141,7 @@ func (w *watches) changed(f *feed, name string, revision int64) {
 	}
 	w.mu.Unlock()
 	for _, sub := range due {
-		sub.notify(true)
+		sub.notify(revision, true)
 	}
 }
 
@@ -155,6 +156,6 @@ func (w *watches) resumed(f *feed, revision int64) {
 	}
 	w.mu.Unlock()
 	for _, sub := range due {
-		sub.notify(false)
+		sub.notify(revision, false)
 	}
 }
