@@ -32,6 +32,7 @@ type bed struct {
 	cfg     cluster.Config
 	version cluster.Version // whose figures these are
 	ctx     context.Context // bounds the whole scenario
+	peer    bool            // the figures are concurrency.Mutex's
 	login   bool
 }
 

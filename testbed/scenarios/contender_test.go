@@ -49,7 +49,12 @@ func forEachContender(t *testing.T, cfg cluster.Config, scenario func(*bed, cont
 		contenders = append(contenders, contender{name: "Mutex", newUser: newMutexUser})
 	}
 	for _, c := range contenders {
-		t.Run(c.name, func(t *testing.T) { onEachVersion(t, cfg, func(b *bed) { scenario(b, c) }) })
+		t.Run(c.name, func(t *testing.T) {
+			onEachVersion(t, cfg, func(b *bed) {
+				b.peer = !c.asserted
+				scenario(b, c)
+			})
+		})
 	}
 }
 

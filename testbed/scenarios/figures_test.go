@@ -11,24 +11,40 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
-var figures = figureTable{rows: map[string]map[cluster.Version]string{}}
+var figures = figureTable{rows: map[string]map[cluster.Version]cell{}}
 
 type figureTable struct {
 	mu   sync.Mutex
-	rows map[string]map[cluster.Version]string
+	rows map[string]map[cluster.Version]cell
+}
+
+type cell struct{ ours, peer string }
+
+// String puts the peer's figure in brackets.
+func (c cell) String() string {
+	if c.peer == "" {
+		return c.ours
+	}
+	return strings.TrimSpace(c.ours + " (" + c.peer + ")")
 }
 
 // report logs a measurement and keeps it for -figures.
 func (b *bed) report(row, format string, args ...any) {
 	b.Helper()
-	cell := fmt.Sprintf(format, args...)
-	b.Logf("%s: %s", row, cell)
+	figure := fmt.Sprintf(format, args...)
+	b.Logf("%s: %s", row, figure)
 	figures.mu.Lock()
 	defer figures.mu.Unlock()
 	if figures.rows[row] == nil {
-		figures.rows[row] = map[cluster.Version]string{}
+		figures.rows[row] = map[cluster.Version]cell{}
 	}
-	figures.rows[row][b.version] = cell
+	c := figures.rows[row][b.version]
+	if b.peer {
+		c.peer = figure
+	} else {
+		c.ours = figure
+	}
+	figures.rows[row][b.version] = c
 }
 
 func (f *figureTable) table() string {

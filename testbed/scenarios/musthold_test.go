@@ -94,8 +94,8 @@ func cutOff(b *bed, c contender, fault string, delay time.Duration) {
 			late++
 		}
 	}
-	b.report(fault+": told after the rival's grant, "+c.name, "%d", late)
-	b.report(fault+": shortest warning, "+c.name, "%s", seconds(slices.Min(leads)))
+	b.report(fault+": told after the rival's grant", "%d", late)
+	b.report(fault+": shortest warning", "%s", seconds(slices.Min(leads)))
 	if c.asserted && late > 0 {
 		b.Errorf("%d holders were told after the rival's grant", late)
 	}
@@ -179,13 +179,13 @@ func (f memberFault) trial(b *bed, c contender) (slowest, election time.Duration
 	time.Sleep(time.Until(began.Add(election + pastTheLease + time.Second)))
 
 	lost := countLost(b, witness, holds)
-	b.report(f.name+": locks lost, "+c.name, "%d", lost)
-	b.report(f.name+": slowest acquire, "+c.name, "%s", seconds(load.slowest))
+	b.report(f.name+": locks lost", "%d", lost)
+	b.report(f.name+": slowest acquire", "%s", seconds(load.slowest))
 	if b.login {
 		b.report(f.name+": logins", "%d", b.logins(survivors...)-logins)
 	}
 	if !c.asserted {
-		b.report(f.name+": failed attempts, "+c.name, "%d", load.failures)
+		b.report(f.name+": attempts that failed or timed out", "%d", load.failures)
 		return load.slowest, election
 	}
 	if f.leader {

@@ -33,7 +33,7 @@ func TestQuickRestartOfTheWholeClusterCostsNoLock(t *testing.T) {
 		outage := time.Since(began)
 		time.Sleep(pastTheLease)
 		lost := countLost(b, b.connectTo(0), holds)
-		b.report("Whole cluster restarted at once: locks lost of 20", "%d (away %s)", lost, seconds(outage))
+		b.report("Whole cluster restarted at once: locks lost of 20", "%d, away for %s", lost, seconds(outage))
 		if lost > 0 {
 			b.Errorf("%d locks were lost", lost)
 		}

@@ -78,10 +78,10 @@ func TestRestoreWithBumpKeepsTokensGrowing(t *testing.T) {
 		b.must(r.fence.Do(rival.Token(), nothing))
 		b.wantError("the old token at the resource", r.fence.Do(r.vanished.Token(), nothing), etcdlock.ErrStale)
 		b.awaitLoss(r.vanished)
-		b.wantError("releasing the vanished lock", r.vanished.Release(b.ctx), etcdlock.ErrLost)
 		b.report("Restore with a bump: tokens before and after", "%d, %d", r.vanished.Token(), rival.Token())
 
 		b.release(b.acquire(r.locks, "revived"), rival)
 		b.report("Restore with a bump: a revived lock is free again after", "%s", seconds(time.Since(began)))
+		b.wantError("releasing the vanished lock", r.vanished.Release(b.ctx), etcdlock.ErrLost)
 	})
 }
