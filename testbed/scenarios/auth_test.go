@@ -71,7 +71,7 @@ func TestPrefixPermissionIsEnoughAndNeeded(t *testing.T) {
 }
 
 func TestPasswordCostsNoLoginForEachRenewal(t *testing.T) {
-	onEachVersion(t, cluster.Config{}, func(b *bed) { holdWithPassword(b, "Simple token of 5 min", 0) })
+	onEachVersion(t, cluster.Config{}, func(b *bed) { holdWithPassword(b, "Simple token of 5 min", defaultTTL, false) })
 }
 
 // Leaving a frozen member takes a new stream, and so a login, which needs a leader and may meet that member too. Here
@@ -98,10 +98,11 @@ func freezeLeaderWithPassword(b *bed, name string) {
 	memberFault{name, true, (*cluster.Cluster).Freeze, 5 * time.Second}.run(b, ours)
 }
 
-// A simple token expires only when unused, so its life must be shorter than the time between renewals.
+// A simple token expires only when unused. The locks' renewals are spread over as long as their acquires took, and at
+// the default TTL that can leave no gap.
 func TestExpiringSimpleTokenCostsNoLock(t *testing.T) {
 	onEachVersion(t, cluster.Config{Flags: []string{"--auth-token-ttl=1"}}, func(b *bed) {
-		holdWithPassword(b, "Simple token of 1 s", time.Second)
+		holdWithPassword(b, "Simple token of 1 s", 2*defaultTTL, true)
 	})
 }
 
@@ -109,15 +110,15 @@ func TestExpiringJWTCostsNoLock(t *testing.T) {
 	keys := newAuthority(t)
 	flag := "--auth-token=jwt,sign-method=ES256,ttl=5s,priv-key=" + keys.issue(t, "jwt").keyFile
 	onEachVersion(t, cluster.Config{Flags: []string{flag}}, func(b *bed) {
-		holdWithPassword(b, "JWT of 5 s", 5*time.Second)
+		holdWithPassword(b, "JWT of 5 s", defaultTTL, true)
 	})
 }
 
-// holdWithPassword holds 1,000 locks on auth tokens that expire after tokenLife, or never if that is zero.
-func holdWithPassword(b *bed, kind string, tokenLife time.Duration) {
+// holdWithPassword holds 1,000 locks past their TTL.
+func holdWithPassword(b *bed, kind string, ttl time.Duration, tokensExpire bool) {
 	b.enablePassword()
 	var renewals atomic.Int64
-	locks := b.locksOn(b.connect(b.config()), etcdlock.Config{OnEvent: func(e etcdlock.Event) {
+	locks := b.locksOn(b.connect(b.config()), etcdlock.Config{TTL: ttl, OnEvent: func(e etcdlock.Event) {
 		if e.Kind == etcdlock.EventRenewed {
 			renewals.Add(1)
 		}
@@ -128,14 +129,14 @@ func holdWithPassword(b *bed, kind string, tokenLife time.Duration) {
 	b.eventually("every lock is renewed", func() bool { return renewals.Load() >= int64(len(held)) })
 
 	loginsBefore, renewalsBefore := b.logins(0, 1, 2), renewals.Load()
-	b.keep(pastTheLease, held...)
+	b.keep(ttl+2*time.Second, held...)
 	logins, renewed := b.logins(0, 1, 2)-loginsBefore, renewals.Load()-renewalsBefore
-	b.report(kind+", 1,000 locks for 12 s: logins for renewals", "%d for %d", logins, renewed)
+	b.report(kind+": logins for the renewals of 1,000 locks", "%d for %d", logins, renewed)
 	// A new stream logs in, and a slow answer or an expired token makes one. That is a cost for each Client, not lock.
 	if int64(logins) > renewed/50 {
 		b.Errorf("%d logins for %d renewals", logins, renewed)
 	}
-	if tokenLife > 0 && logins == 0 {
+	if tokensExpire && logins == 0 {
 		b.Error("no token expired, so nothing was tested")
 	}
 	b.release(held...)
