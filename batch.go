@@ -3,8 +3,9 @@ package etcdlock
 import (
 	"context"
 	"errors"
+	"runtime"
+	"slices"
 	"sync"
-	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -24,15 +25,17 @@ type batcher[Q, A any] struct {
 	send   func(context.Context, []Q) ([]A, error) // one attempt, with an answer for each request
 	missed func(A) bool                            // the attempt changed nothing, perhaps because another had
 
-	mu    sync.Mutex
-	queue []*ticket[Q, A]
-	lanes int // batches under way and not yet slow
-	limit int // the largest batch; lowered if etcd refuses it
+	mu       sync.Mutex
+	queue    []*ticket[Q, A]
+	lanes    int  // batches under way and not yet slow
+	boarding bool // the newest of them has yet to take its tickets
+	limit    int  // the largest batch; lowered if etcd refuses it
 }
 
 // A ticket is one caller's place in a batcher.
 type ticket[Q, A any] struct {
 	request Q
+	began   int64         // by the Client's clock
 	done    chan struct{} // closed when answer and err are set
 	answer  A
 	err     error
@@ -60,7 +63,7 @@ func (b *batcher[Q, A]) do(ctx context.Context, request Q) (answer A, doubt bool
 
 // submit queues a request. The caller must wait for the ticket.
 func (b *batcher[Q, A]) submit(request Q) *ticket[Q, A] {
-	t := &ticket[Q, A]{request: request, done: make(chan struct{})}
+	t := &ticket[Q, A]{request: request, began: b.client.clock(), done: make(chan struct{})}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.queue = append(b.queue, t)
@@ -71,15 +74,11 @@ func (b *batcher[Q, A]) submit(request Q) *ticket[Q, A] {
 // wait returns the ticket's answer. Doubt means that some attempt, other than the one answered, may have been applied
 // or may be yet. No attempt starts after wait returns.
 func (b *batcher[Q, A]) wait(ctx context.Context, t *ticket[Q, A]) (answer A, doubt bool, err error) {
-	// A little longer than the request's own limit, whose error says more. This one bounds the time in the queue.
-	began, limit := time.Now(), time.NewTimer(requestTimeout+2*b.client.patience())
-	defer limit.Stop()
 	err = errNoAnswer
 	select {
 	case <-t.done:
 		answer, err = t.answer, t.err
 	case <-ctx.Done():
-	case <-limit.C:
 	}
 	own := 0 // attempts in t.sent that the answer accounts for
 	switch {
@@ -87,10 +86,9 @@ func (b *batcher[Q, A]) wait(ctx context.Context, t *ticket[Q, A]) (answer A, do
 	case !b.missed(answer):
 		own = 1
 	default: // On a link that is only slow, the other attempts are answered within as long again.
-		for until := time.Now().Add(time.Since(began) + b.client.patience()); b.unsettled(t) && time.Now().Before(until); {
-			if !sleep(ctx, b.client.patience()/10) {
-				break
-			}
+		until := 2*b.client.clock() - t.began + int64(b.client.patience())
+		for ctx.Err() == nil && b.unsettled(t) && b.client.clock() < until {
+			sleep(ctx, b.client.patience()/10)
 		}
 	}
 
@@ -111,27 +109,37 @@ func (b *batcher[Q, A]) unsettled(t *ticket[Q, A]) bool {
 	return t.sent > 0
 }
 
-// launch starts as many batches as the lanes allow; only a full one gets a second lane. The caller holds b.mu.
+// launch starts a batch if a lane is free; only a full one gets a second lane. The caller holds b.mu.
 func (b *batcher[Q, A]) launch() {
-	for len(b.queue) > 0 && (b.lanes == 0 || b.lanes < maxLanes && len(b.queue) >= b.limit) {
-		n := min(len(b.queue), b.limit)
-		batch := present(b.queue[:n])
-		clear(b.queue[:n])
-		b.queue = b.queue[n:]
-		if len(batch) == 0 {
-			continue
-		}
-		ctx, cancel := context.WithCancel(clientv3.WithRequireLeader(context.Background()))
-		f := &flight{callers: len(batch), cancel: cancel}
-		for _, t := range batch {
-			t.flight = f
-		}
-		b.lanes++
-		b.client.spawn(func() {
-			defer b.client.whenDoneOrSlow(b.vacateLane)()
-			b.deliver(ctx, batch)
-		})
+	if b.boarding || len(b.queue) == 0 || b.lanes == maxLanes || b.lanes > 0 && len(b.queue) < b.limit {
+		return
 	}
+	b.boarding = true
+	b.lanes++
+	b.client.spawn(func() {
+		defer b.client.whenDoneOrSlow(b.vacateLane)()
+		runtime.Gosched() // Callers that one reply has just woken then go together, not the first of them alone.
+		if ctx, batch := b.board(); len(batch) > 0 {
+			b.deliver(ctx, batch)
+		}
+	})
+}
+
+// board takes a batch from the queue. Its context ends when the last of its callers has left.
+func (b *batcher[Q, A]) board() (context.Context, []*ticket[Q, A]) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	n := min(len(b.queue), b.limit)
+	batch := present(b.queue[:n])
+	b.queue = slices.Delete(b.queue, 0, n)
+	ctx, cancel := context.WithCancel(clientv3.WithRequireLeader(context.Background()))
+	f := &flight{callers: len(batch), cancel: cancel}
+	for _, t := range batch {
+		t.flight = f
+	}
+	b.boarding = false
+	b.launch()
+	return ctx, batch
 }
 
 func (b *batcher[Q, A]) vacateLane() {
@@ -144,7 +152,7 @@ func (b *batcher[Q, A]) vacateLane() {
 // deliver gets each ticket of a batch its answer. One dead lease or denied key fails a whole request, as does its size,
 // and then each goes again alone. Halving would take fewer requests, but more round trips than a slow link has time for.
 func (b *batcher[Q, A]) deliver(ctx context.Context, batch []*ticket[Q, A]) {
-	answers, err := ask(ctx, b.client, func(context.Context) (map[*ticket[Q, A]]A, error) {
+	answers, err := ask(ctx, b.client, batch[len(batch)-1].began, func(context.Context) (map[*ticket[Q, A]]A, error) {
 		return b.attempt(ctx, batch) // It runs while the flight has callers, who may want to hear how it ended.
 	})
 	if len(batch) > 1 && rejected(err) {

@@ -30,7 +30,7 @@ type Client struct {
 	answeredSend, answeredAt, probedAt atomic.Int64
 
 	// Releases have a batcher of their own because etcd, when out of space, refuses any request with a put in it.
-	grants, releases *batcher[change, outcome]
+	grants, releases *batcher[*change, outcome]
 	reads            *batcher[string, outcome]
 	keepalives       *batcher[clientv3.LeaseID, keepalive]
 

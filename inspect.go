@@ -42,7 +42,7 @@ func (c *Client) inspect(ctx context.Context, name string) (Record, error) {
 	case read.record.Lease == 0:
 		return Record{Grant: grantOf(name, read.record)}, nil
 	}
-	left, err := ask(ctx, c, func(ctx context.Context) (*clientv3.LeaseTimeToLiveResponse, error) {
+	left, err := ask(ctx, c, c.clock(), func(ctx context.Context) (*clientv3.LeaseTimeToLiveResponse, error) {
 		return c.etcd.TimeToLive(ctx, clientv3.LeaseID(read.record.Lease))
 	})
 	if err != nil {
@@ -89,7 +89,7 @@ func (c *Client) List(ctx context.Context) iter.Seq2[Grant, error] {
 
 func (c *Client) page(ctx context.Context, from, end string) (page *clientv3.GetResponse, err error) {
 	err = c.call(ctx, "list", c.cfg.Prefix, func(ctx context.Context) error {
-		page, err = ask(ctx, c, func(ctx context.Context) (*clientv3.GetResponse, error) {
+		page, err = ask(ctx, c, c.clock(), func(ctx context.Context) (*clientv3.GetResponse, error) {
 			return c.etcd.Get(ctx, from, clientv3.WithRange(end), clientv3.WithLimit(listPage))
 		})
 		return err

@@ -117,19 +117,15 @@ func (c *Client) revoke(l lease) {
 	sleep(ctx, revokeWait)
 }
 
-// askOfLease is ask within maxLeaseRequests. Waiting for a slot counts towards the request's time only while etcd is
-// silent, so that a burst is served in turn. The wait needs no timer: those ahead give up first.
+// askOfLease is ask within maxLeaseRequests. The wait for a slot needs no timer: those ahead give up first.
 func askOfLease[T any](ctx context.Context, c *Client, attempt func(context.Context) (T, error)) (T, error) {
 	began := c.clock()
 	select {
 	case c.leases.slots <- struct{}{}:
 		defer func() { <-c.leases.slots }()
+		return ask(ctx, c, began, attempt)
 	case <-ctx.Done():
 		var none T
 		return none, errNoAnswer
 	}
-	silence := time.Duration(c.clock() - max(began, c.answeredAt.Load()))
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout-silence)
-	defer cancel()
-	return ask(ctx, c, attempt)
 }

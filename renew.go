@@ -165,7 +165,7 @@ func (c *Client) renewGrant(ctx context.Context, g Grant) (time.Time, error) {
 	if !g.matches(read.record) {
 		return time.Time{}, errNoSuchGrant
 	}
-	ka, err := ask(ctx, c, func(ctx context.Context) (keepalive, error) {
+	ka, err := ask(ctx, c, c.clock(), func(ctx context.Context) (keepalive, error) {
 		resp, err := c.etcd.KeepAliveOnce(ctx, clientv3.LeaseID(read.record.Lease))
 		if resp != nil { // "Lease not found" comes with a reply, and is judged too: a former leader may say it.
 			return keepaliveOf(resp.TTL, resp.ResponseHeader), nil

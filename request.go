@@ -38,8 +38,12 @@ func (c *Client) whenDoneOrSlow(next func()) (done func()) {
 // ask makes one request to etcd, and returns the first answer or lasting error. An attempt that fails in passing is
 // made again. One that is slow, as a third are when one member of three is frozen, is joined by another: cancelling
 // it instead would never succeed on a slow link. So etcd may apply the request more than once, and after ask returns.
-func ask[T any](ctx context.Context, c *Client, attempt func(context.Context) (T, error)) (T, error) {
-	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), requestTimeout)
+//
+// The time since began, spent waiting for a turn, counts only while etcd was silent. So a burst is served in order, and
+// in an outage a whole queue gives up together.
+func ask[T any](ctx context.Context, c *Client, began int64, attempt func(context.Context) (T, error)) (T, error) {
+	silence := time.Duration(c.clock() - max(began, c.answeredAt.Load()))
+	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), requestTimeout-silence)
 	defer cancel()
 
 	type result struct {

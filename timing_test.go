@@ -43,7 +43,7 @@ func TestSlowAttemptGetsCompanyAndIsNotCancelled(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, c *Client) {
 		var attempts atomic.Int64
 		began := time.Now()
-		winner, err := ask(t.Context(), c, func(ctx context.Context) (int64, error) {
+		winner, err := ask(t.Context(), c, c.clock(), func(ctx context.Context) (int64, error) {
 			n := attempts.Add(1)
 			if !sleep(ctx, 2*time.Second) {
 				return 0, ctx.Err()
@@ -57,7 +57,7 @@ func TestSlowAttemptGetsCompanyAndIsNotCancelled(t *testing.T) {
 
 		attempts.Store(0)
 		began = time.Now()
-		_, err = ask(t.Context(), c, func(ctx context.Context) (int64, error) {
+		_, err = ask(t.Context(), c, c.clock(), func(ctx context.Context) (int64, error) {
 			if attempts.Add(1) <= 2 {
 				<-ctx.Done()
 			}
@@ -114,7 +114,7 @@ func TestRequestGivesUpAfterFiveSecondsOrOnALastingError(t *testing.T) {
 			{rpctypes.ErrPermissionDenied, rpctypes.ErrPermissionDenied, 0},
 		} {
 			began := time.Now()
-			_, err := ask(t.Context(), c, func(context.Context) (int, error) { return 0, kind.failure })
+			_, err := ask(t.Context(), c, c.clock(), func(context.Context) (int, error) { return 0, kind.failure })
 			took(t, kind.failure.Error(), began, kind.after, kind.after)
 			if !errors.Is(err, kind.want) || errors.Is(err, context.DeadlineExceeded) {
 				t.Fatalf("%v became %v", kind.failure, err)
@@ -271,11 +271,11 @@ func TestWaiterThatStandsBackSkipsReleasesButNotAFreeLock(t *testing.T) {
 func TestHolderThatComesStraightBackGivesWayForAMoment(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, c *Client) {
 		const roundTrip = 2 * time.Millisecond
-		c.releases.send = func(context.Context, []change) ([]outcome, error) {
+		c.releases.send = func(context.Context, []*change) ([]outcome, error) {
 			time.Sleep(roundTrip)
 			return []outcome{{wrote: true}}, nil
 		}
-		c.grants.send = func(context.Context, []change) ([]outcome, error) { return []outcome{{wrote: true, revision: 9}}, nil }
+		c.grants.send = func(context.Context, []*change) ([]outcome, error) { return []outcome{{wrote: true, revision: 9}}, nil }
 		for hold, want := range map[time.Duration]time.Duration{time.Millisecond: 0, time.Second: 3 * roundTrip} {
 			l := heldLock(t, c, 0, func() uint64 { return 2 })
 			time.Sleep(hold)

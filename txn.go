@@ -23,15 +23,15 @@ type outcome struct {
 	term     uint64
 }
 
-func putIfAbsent(key, holder string, lease clientv3.LeaseID) change {
-	return change{key: key, puts: true, txn: clientv3.OpTxn(
+func putIfAbsent(key, holder string, lease clientv3.LeaseID) *change {
+	return &change{key: key, puts: true, txn: clientv3.OpTxn(
 		[]clientv3.Cmp{hasToken(key, 0)},
 		[]clientv3.Op{clientv3.OpPut(key, holder, clientv3.WithLease(lease))},
 		[]clientv3.Op{clientv3.OpGet(key)})}
 }
 
-func deleteIf(key string, token Token, owner clientv3.Cmp) change {
-	return change{key: key, txn: clientv3.OpTxn(
+func deleteIf(key string, token Token, owner clientv3.Cmp) *change {
+	return &change{key: key, txn: clientv3.OpTxn(
 		[]clientv3.Cmp{hasToken(key, token), owner},
 		[]clientv3.Op{clientv3.OpDelete(key)},
 		[]clientv3.Op{clientv3.OpGet(key)})}
@@ -43,7 +43,7 @@ func hasToken(key string, token Token) clientv3.Cmp {
 }
 
 // sendChanges sends one change as it is, and several nested in one transaction.
-func (c *Client) sendChanges(ctx context.Context, changes []change) ([]outcome, error) {
+func (c *Client) sendChanges(ctx context.Context, changes []*change) ([]outcome, error) {
 	if len(changes) == 1 {
 		resp, err := c.etcd.Do(ctx, changes[0].txn)
 		if err != nil {
