@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -16,10 +17,13 @@ const (
 	maxBatch = 126
 	// maxLanes is how many batches of one batcher may be under way at once, slow ones aside.
 	maxLanes = 4
+	// laneWorth is how many requests must be waiting to go beside a batch that is under way, rather than after it.
+	laneWorth = 16
 )
 
 // A batcher sends the requests of one kind that are waiting as one request. It never waits for more: a lone request
-// goes at once, and those that come while it is under way go together when it is answered, or turns out to be slow.
+// goes at once, and those that come while it is under way go together: when it is answered or turns out to be slow, or
+// when there are laneWorth of them.
 type batcher[Q, A any] struct {
 	client *Client
 	send   func(context.Context, []Q) ([]A, error) // one attempt, with an answer for each request
@@ -29,6 +33,7 @@ type batcher[Q, A any] struct {
 	queue    []*ticket[Q, A]
 	lanes    int  // batches under way and not yet slow
 	boarding bool // the newest of them has yet to take its tickets
+	crowded  bool // the latest batch had several
 	limit    int  // the largest batch; lowered if etcd refuses it
 }
 
@@ -41,9 +46,10 @@ type ticket[Q, A any] struct {
 	err     error
 
 	// Guarded by the batcher's mutex.
-	sent   int // attempts that carried the request, less those that were rejected or missed
-	left   bool
-	flight *flight
+	sent    int // attempts that carried the request, less those that were rejected or missed
+	settled bool
+	left    bool
+	flight  *flight
 }
 
 // A flight is a batch under way. It belongs to no one caller, and is cancelled when the last has left.
@@ -56,14 +62,47 @@ func newBatcher[Q, A any](c *Client, send func(context.Context, []Q) ([]A, error
 	return &batcher[Q, A]{client: c, send: send, missed: func(A) bool { return false }, limit: maxBatch}
 }
 
+func (b *batcher[Q, A]) newTicket(request Q) *ticket[Q, A] {
+	return &ticket[Q, A]{request: request, began: b.client.clock(), done: make(chan struct{})}
+}
+
 // do submits a request and waits for it.
 func (b *batcher[Q, A]) do(ctx context.Context, request Q) (answer A, doubt bool, err error) {
-	return b.wait(ctx, b.submit(request))
+	b.mu.Lock()
+	if b.lanes > 0 || b.crowded {
+		b.mu.Unlock()
+		return b.wait(ctx, b.submit(request))
+	}
+	b.lanes++
+	b.mu.Unlock()
+
+	// A lone caller makes the first attempt itself, since handing it to other goroutines adds a tenth to its time. If
+	// that attempt fails or is slow, the ticket joins the queue as well.
+	t := b.newTicket(request)
+	first, cancel := context.WithCancel(clientv3.WithRequireLeader(context.Background()))
+	defer context.AfterFunc(ctx, cancel)()
+	rest := sync.OnceFunc(func() {
+		defer cancel()
+		b.mu.Lock()
+		if !t.settled && ctx.Err() == nil {
+			b.queue = slices.Insert(b.queue, 0, t)
+		}
+		b.mu.Unlock()
+		b.vacateLane()
+		answer, doubt, err = b.wait(ctx, t)
+	})
+	defer time.AfterFunc(b.client.patience(), rest).Stop()
+	batch := []*ticket[Q, A]{t}
+	if answers, err := b.attempt(first, batch); b.client.answered(t.began, err) {
+		b.settle(batch, answers, err)
+	}
+	rest() // If the timer has started it, this waits for it.
+	return answer, doubt, err
 }
 
 // submit queues a request. The caller must wait for the ticket.
 func (b *batcher[Q, A]) submit(request Q) *ticket[Q, A] {
-	t := &ticket[Q, A]{request: request, began: b.client.clock(), done: make(chan struct{})}
+	t := b.newTicket(request)
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.queue = append(b.queue, t)
@@ -87,7 +126,7 @@ func (b *batcher[Q, A]) wait(ctx context.Context, t *ticket[Q, A]) (answer A, do
 		own = 1
 	default: // On a link that is only slow, the other attempts are answered within as long again.
 		until := 2*b.client.clock() - t.began + int64(b.client.patience())
-		for ctx.Err() == nil && b.unsettled(t) && b.client.clock() < until {
+		for ctx.Err() == nil && b.inDoubt(t) && b.client.clock() < until {
 			sleep(ctx, b.client.patience()/10)
 		}
 	}
@@ -103,15 +142,15 @@ func (b *batcher[Q, A]) wait(ctx context.Context, t *ticket[Q, A]) (answer A, do
 	return answer, t.sent > own, err
 }
 
-func (b *batcher[Q, A]) unsettled(t *ticket[Q, A]) bool {
+func (b *batcher[Q, A]) inDoubt(t *ticket[Q, A]) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return t.sent > 0
 }
 
-// launch starts a batch if a lane is free; only a full one gets a second lane. The caller holds b.mu.
+// launch starts a batch if a lane is free and worth using. The caller holds b.mu.
 func (b *batcher[Q, A]) launch() {
-	if b.boarding || len(b.queue) == 0 || b.lanes == maxLanes || b.lanes > 0 && len(b.queue) < b.limit {
+	if b.boarding || len(b.queue) == 0 || b.lanes == maxLanes || b.lanes > 0 && len(b.queue) < min(b.limit, laneWorth) {
 		return
 	}
 	b.boarding = true
@@ -137,7 +176,7 @@ func (b *batcher[Q, A]) board() (context.Context, []*ticket[Q, A]) {
 	for _, t := range batch {
 		t.flight = f
 	}
-	b.boarding = false
+	b.boarding, b.crowded = false, n > 1
 	b.launch()
 	return ctx, batch
 }
@@ -166,8 +205,18 @@ func (b *batcher[Q, A]) deliver(ctx context.Context, batch []*ticket[Q, A]) {
 		}
 		return
 	}
+	b.settle(batch, answers, err)
+}
+
+// settle gives the tickets their answers, unless they have them.
+func (b *batcher[Q, A]) settle(batch []*ticket[Q, A], answers map[*ticket[Q, A]]A, err error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	for _, t := range batch {
-		t.answer, t.err = answers[t], err
+		if t.settled {
+			continue
+		}
+		t.answer, t.err, t.settled = answers[t], err, true
 		if _, carried := answers[t]; !carried && err == nil {
 			t.err = errNoAnswer // Its caller has left.
 		}

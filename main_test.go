@@ -18,6 +18,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/goleak"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/status"
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/etcdtest"
@@ -113,10 +114,17 @@ func (r *rig) unary(ctx context.Context, method string, req, reply any, cc *grpc
 	}
 	after := r.after
 	r.mu.Unlock()
-	if after != nil {
-		after(request)
+	if after == nil {
+		return err
 	}
-	return err
+	done := make(chan struct{})
+	go func() { defer close(done); after(request) }()
+	select {
+	case <-done:
+		return err
+	case <-ctx.Done(): // As gRPC does while a reply is on its way.
+		return status.FromContextError(ctx.Err()).Err()
+	}
 }
 
 func (r *rig) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {

@@ -77,9 +77,7 @@ func ask[T any](ctx context.Context, c *Client, began int64, attempt func(contex
 		select {
 		case r := <-results:
 			switch running--; {
-			case r.err == nil || !passing(r.err):
-				raise(&c.answeredSend, r.sent)
-				raise(&c.answeredAt, c.clock())
+			case c.answered(r.sent, r.err):
 				return r.value, r.err
 			case c.etcd.Ctx().Err() != nil:
 				return none, fmt.Errorf("etcd's %w", ErrClosed)
@@ -98,6 +96,16 @@ func ask[T any](ctx context.Context, c *Client, began int64, attempt func(contex
 			return none, failure
 		}
 	}
+}
+
+// answered reports whether an attempt ended with etcd's answer, which may be a lasting error, and notes when.
+func (c *Client) answered(sent int64, err error) bool {
+	if err != nil && passing(err) {
+		return false
+	}
+	raise(&c.answeredSend, sent)
+	raise(&c.answeredAt, c.clock())
+	return true
 }
 
 // probe lets a few attempts a second through, for the whole Client, while etcd is silent. It also makes gRPC try its

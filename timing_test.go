@@ -3,6 +3,7 @@ package etcdlock
 // These tests run on fake time, and so without etcd: each gives the part under test answers at chosen moments.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,7 +27,9 @@ func onFakeTime(t *testing.T, test func(*testing.T, *Client)) {
 		}
 		defer c.Close()
 		for shard := range Shards { // Watches that are open, and silent.
-			c.holderWatches.feeds[shard] = &feed{subscribers: map[string]map[*subscriber]struct{}{}, idle: time.AfterFunc(0, func() {})}
+			for _, w := range []*watches{&c.holderWatches, &c.waiterWatches} {
+				w.feeds[shard] = &feed{subscribers: map[string]map[*subscriber]struct{}{}, idle: time.AfterFunc(0, func() {})}
+			}
 		}
 		test(t, c)
 	})
@@ -160,6 +163,45 @@ func TestLoneCallGoesAtOnceAndACallerWhoLeavesFailsNoOther(t *testing.T) {
 	})
 }
 
+func TestLoneCallOutlastsAFirstAttemptThatHangsOrFails(t *testing.T) {
+	const never = time.Hour
+	for name, test := range map[string]struct {
+		first, second, caller, took time.Duration // each attempt's time, the caller's limit, and the call's time
+		failure                     error         // of the first attempt
+		answer                      int64         // the attempt that gave it
+		doubt                       bool
+	}{
+		"hangs":           {first: never, caller: never, took: 300 * time.Millisecond, answer: 2, doubt: true},
+		"is slow":         {first: 400 * time.Millisecond, second: never, caller: never, took: 400 * time.Millisecond, answer: 1, doubt: true},
+		"fails":           {failure: rpctypes.ErrTimeout, caller: never, answer: 2, doubt: true},
+		"is rejected":     {failure: rpctypes.ErrPermissionDenied, caller: never},
+		"is left":         {first: never, caller: time.Millisecond, took: time.Millisecond, doubt: true},
+		"is left later":   {first: never, second: never, caller: time.Second, took: time.Second, doubt: true},
+		"meets an outage": {first: never, second: never, caller: never, took: requestTimeout, doubt: true},
+	} {
+		onFakeTime(t, func(t *testing.T, c *Client) {
+			var attempts atomic.Int64
+			b := newBatcher(c, func(ctx context.Context, _ []int) ([]int64, error) {
+				n, lasts, err := attempts.Add(1), test.first, test.failure
+				if n > 1 {
+					lasts, err = test.second, nil
+				}
+				sleep(ctx, lasts)
+				return []int64{n}, cmp.Or(ctx.Err(), err)
+			})
+			ctx, cancel := context.WithTimeout(t.Context(), test.caller)
+			defer cancel()
+			began := time.Now()
+			answer, doubt, err := b.do(ctx, 0)
+			took(t, "a call whose first attempt "+name, began, test.took, test.took)
+			synctest.Wait()
+			if answer != test.answer || doubt != test.doubt || (err == nil) != (answer > 0) || b.lanes != 0 {
+				t.Fatalf("first attempt %s: got %d, %v, %v, and %d lanes are in use", name, answer, doubt, err, b.lanes)
+			}
+		})
+	}
+}
+
 // heldLock returns a lock whose renewals are answered after delay, for as long as term returns one above zero. The
 // reads are in term 2.
 func heldLock(t *testing.T, c *Client, delay time.Duration, term func() uint64) *Lock {
@@ -245,26 +287,54 @@ func TestOnlyAFreshAndUndoubtedLeaseIsReused(t *testing.T) {
 
 func TestReleaseWakesAWaiterAtOnceWheneverItFalls(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, c *Client) {
-		w, began := &c.holderWatches, time.Now()
+		w, began := &c.waiterWatches, time.Now()
 		f := w.feeds[Shard("x")]
 		time.AfterFunc(time.Second, func() { w.changed(f, "x", 9); w.changed(f, "neighbour", 11) }) // No news.
 		time.AfterFunc(2*time.Second, func() { w.changed(f, "x", 12) })
 		for range 2 { // The second time, the release comes before the subscription.
-			l := &listener{wake: make(chan struct{}, 1)}
-			stop := w.subscribe("x", 10, l.note)
-			l.await(t.Context(), 10, 0, time.Hour)
-			stop()
+			head := &waiter{client: c, claim: &claim{name: "x"}, polls: newBackoff(time.Hour, time.Hour)}
+			head.awaitRelease(t.Context(), 10)
+			head.stop()
 			took(t, "waking", began, 2*time.Second, 2*time.Second)
 		}
 	})
 }
 
-func TestWaiterThatStandsBackSkipsReleasesButNotAFreeLock(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		l, began := &listener{wake: make(chan struct{}, 1)}, time.Now()
-		time.AfterFunc(time.Second, func() { l.note(11, true) })
-		l.await(t.Context(), 10, 2*time.Second, time.Hour)
-		took(t, "asking", began, 2*time.Second, 2*time.Second+standBack)
+func TestWaiterWatchesAGrantThatStandsButNotAHotLock(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, c *Client) {
+		var asked, token atomic.Int64
+		began := time.Now()
+		c.grants.send = func(context.Context, []*change) ([]outcome, error) {
+			if asked.Add(1); time.Since(began) < time.Second {
+				token.Add(1)
+			}
+			return []outcome{{record: &mvccpb.KeyValue{ModRevision: token.Load()}, revision: token.Load()}}, nil
+		}
+		c.returnLease(lease{id: 1, ttl: c.cfg.TTL, born: began, confirmed: began})
+		ctx, cancel := context.WithTimeout(t.Context(), 2500*time.Millisecond)
+		defer cancel()
+		var wg sync.WaitGroup
+		defer wg.Wait()
+		wg.Go(func() { _, _ = c.await(ctx, &claim{name: "x"}) })
+		for _, phase := range []struct {
+			name        string
+			lasts       time.Duration
+			least, most int64
+			watchers    int
+		}{
+			{"changing hands", time.Second, 33, 103, 0},
+			{"settling", 100 * time.Millisecond, 1, 7, 1},
+			{"standing", time.Second, 1, 5, 1},
+		} {
+			time.Sleep(phase.lasts)
+			synctest.Wait()
+			c.waiterWatches.mu.Lock()
+			n, watchers := asked.Swap(0), len(c.waiterWatches.feeds[Shard("x")].subscribers)
+			c.waiterWatches.mu.Unlock()
+			if n < phase.least || n > phase.most || watchers != phase.watchers {
+				t.Fatalf("%s: asked %d times, with %d watching", phase.name, n, watchers)
+			}
+		}
 	})
 }
 
