@@ -24,6 +24,12 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
+// Plans and schedules are made beforehand, so a slip of the finger must not ask for billions.
+const (
+	maxSeeds  = 10_000
+	maxLength = 24 * time.Hour
+)
+
 type options struct {
 	plans    []plan
 	parallel int
@@ -62,8 +68,15 @@ func parse(args []string) (options, error) {
 	if err := flags.Parse(args); err != nil {
 		return opts, err
 	}
-	if flags.NArg() > 0 || *length <= 0 || opts.parallel < 1 {
-		return opts, errors.New("want flags alone, with -duration and -parallel above zero")
+	switch {
+	case flags.NArg() > 0:
+		return opts, fmt.Errorf("%q is not a flag; see -help", flags.Arg(0))
+	case *length <= 0 || *length > maxLength:
+		return opts, fmt.Errorf("-duration is %v; want above zero, and at most %v", *length, maxLength)
+	case opts.parallel < 1:
+		return opts, fmt.Errorf("-parallel is %d; want at least 1", opts.parallel)
+	case opts.out == "":
+		return opts, errors.New("-out is empty; want a folder")
 	}
 	first, last, err := parseSeeds(*seeds)
 	if err != nil {
@@ -73,13 +86,18 @@ func parse(args []string) (options, error) {
 		return string(v[1:strings.LastIndex(string(v), ".")])
 	})
 	if err != nil {
-		return opts, err
+		return opts, fmt.Errorf("-versions: %w", err)
 	}
 	profiles, err := choose(*profileList, []profile{defaults, jepsen}, func(p profile) string { return p.name })
 	if err != nil {
-		return opts, err
+		return opts, fmt.Errorf("-profiles: %w", err)
 	}
 	if *canFail {
+		given := map[string]bool{}
+		flags.Visit(func(f *flag.Flag) { given[f.Name] = true })
+		if given["seeds"] && first < last || given["versions"] && len(versions) > 1 || given["profiles"] {
+			return opts, errors.New("-can-fail takes one seed and one version, and has a profile of its own")
+		}
 		opts.plans = canFailPlans(first, versions[len(versions)-1], *length)
 		return opts, nil
 	}
@@ -101,6 +119,9 @@ func parseSeeds(s string) (first, last int, err error) {
 	b, errTo := strconv.ParseUint(to, 10, 31)
 	if errFrom != nil || errTo != nil || a > b {
 		return 0, 0, fmt.Errorf("-seeds is %q; want a number, or a range such as 1-20", s)
+	}
+	if b-a >= maxSeeds {
+		return 0, 0, fmt.Errorf("-seeds is %q; want at most %d of them", s, maxSeeds)
 	}
 	return int(a), int(b), nil
 }

@@ -21,9 +21,25 @@ func TestSixSeedsCoverEachVersionInEachProfile(t *testing.T) {
 }
 
 func TestBadFlagsAreRefused(t *testing.T) {
-	for _, args := range []string{"-seeds 5-4", "-seeds x", "-versions 3.4", "-profiles calm", "-parallel 0", "-duration 0s", "x"} {
-		if _, err := parse(strings.Fields(args)); err == nil {
-			t.Errorf("%s was accepted", args)
+	for _, line := range []string{
+		"-seeds 5-4", "-seeds x", "-seeds 1-2000000000", "-versions 3.4", "-profiles calm", "-parallel 0", "-out=",
+		"-duration 0s", "-duration 1000000h", "x",
+		"-can-fail -seeds 1-20", "-can-fail -versions 3.5,3.6", "-can-fail -profiles defaults",
+	} {
+		args := strings.Fields(line)
+		if _, err := parse(args); err == nil || !strings.Contains(err.Error(), strings.TrimSuffix(args[0], "=")) {
+			t.Errorf("%s: got %v; want an error that names it", line, err)
+		}
+	}
+}
+
+func TestCanFailTakesASeedAndAVersion(t *testing.T) {
+	for line, want := range map[string]string{
+		"-can-fail":                        "seed-1-v3.7",
+		"-can-fail -seeds 9 -versions 3.5": "seed-9-v3.5",
+	} {
+		if opts, err := parse(strings.Fields(line)); err != nil || !strings.HasPrefix(opts.plans[0].String(), want) {
+			t.Errorf("%s: got %v, %v; want %s", line, opts.plans, err, want)
 		}
 	}
 }
