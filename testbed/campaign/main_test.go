@@ -3,6 +3,8 @@ package main
 import (
 	"errors"
 	"io"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -41,6 +43,14 @@ func TestCanFailTakesASeedAndAVersion(t *testing.T) {
 		if opts, err := parse(strings.Fields(line)); err != nil || !strings.HasPrefix(opts.plans[0].String(), want) {
 			t.Errorf("%s: got %v, %v; want %s", line, opts.plans, err, want)
 		}
+	}
+}
+
+func TestRunThatBreaksDownLeavesTheReason(t *testing.T) {
+	res := execute(t.Context(), plan{version: "v0.0.0"}, "", options{out: t.TempDir()})
+	got, err := os.ReadFile(filepath.Join(res.kept, "failures.txt"))
+	if res.passed() || err != nil || !strings.Contains(string(got), "unknown etcd version") {
+		t.Fatalf("%v left %q, %v", res, got, err)
 	}
 }
 

@@ -69,6 +69,9 @@ func execute(ctx context.Context, p plan, program string, opts options) result {
 	}
 	res.kept = dir
 	var failures []byte
+	if res.err != nil {
+		failures = fmt.Appendf(failures, "broke down: %v\n", res.err)
+	}
 	for _, f := range res.Failures {
 		failures = fmt.Appendf(failures, "%s: %s\n", f.Rule, f.Detail)
 	}
