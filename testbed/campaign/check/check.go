@@ -117,6 +117,9 @@ func checkProgress(f *facts, cfg Config, r *Report) {
 		}
 	}
 	r.Renewals = succeeded[history.OpRenew] + len(f.renewals)
+	if len(f.renewals) == 0 { // A lock that lapses breaks no other rule.
+		r.Failf(Progress, "no Lock was seen to renew itself")
+	}
 	if r.Combined = len(f.byKind[history.Combined]); r.Combined == 0 {
 		r.Failf(Progress, "no transaction served several locks")
 	}

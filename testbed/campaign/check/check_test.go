@@ -241,7 +241,9 @@ func TestLittleWorkIsNoPass(t *testing.T) {
 	s.grant(100, first)
 	s.update(200, "1", "")
 	got := fmt.Sprint(s.check(Config{TTL: ttl, MinUpdates: 2, Timeout: time.Minute}).Failures)
-	for _, want := range []string{"1 updates were acknowledged", "no call of Renew", "no transaction", "no fault"} {
+	for _, want := range []string{
+		"1 updates were acknowledged", "no call of Renew", "renew itself", "no transaction", "no fault",
+	} {
 		if !strings.Contains(got, want) {
 			t.Errorf("%q is not among %s", want, got)
 		}
