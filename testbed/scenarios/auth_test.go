@@ -43,12 +43,23 @@ func (b *bed) enablePassword() {
 	b.login = true
 }
 
-func (b *bed) logins(members ...int) (n int) {
+func (b *bed) logins(members ...int) int {
+	b.Helper()
+	return b.count("grpc_server_started_total", `grpc_method="Authenticate"`, members...)
+}
+
+// refusedTokens counts the calls that met an expired token. Logins would not do: a slow answer causes one too.
+func (b *bed) refusedTokens() int {
+	b.Helper()
+	return b.count("grpc_server_handled_total", `grpc_code="Unauthenticated"`, 0, 1, 2)
+}
+
+func (b *bed) count(metric, label string, members ...int) (n int) {
 	b.Helper()
 	for _, i := range members {
-		started, err := b.cluster.Metric(b.ctx, i, "grpc_server_started_total", `grpc_method="Authenticate"`)
+		value, err := b.cluster.Metric(b.ctx, i, metric, label)
 		b.must(err)
-		n += int(started)
+		n += int(value)
 	}
 	return n
 }
@@ -128,7 +139,7 @@ func holdWithPassword(b *bed, kind string, ttl time.Duration, tokensExpire bool)
 	held := b.acquireMany(locks, "held", 1000)
 	b.eventually("every lock is renewed", func() bool { return renewals.Load() >= int64(len(held)) })
 
-	loginsBefore, renewalsBefore := b.logins(0, 1, 2), renewals.Load()
+	refusedBefore, loginsBefore, renewalsBefore := b.refusedTokens(), b.logins(0, 1, 2), renewals.Load()
 	b.keep(ttl+2*time.Second, held...)
 	logins, renewed := b.logins(0, 1, 2)-loginsBefore, renewals.Load()-renewalsBefore
 	b.report(kind+": logins for the renewals of 1,000 locks", "%d for %d", logins, renewed)
@@ -136,7 +147,7 @@ func holdWithPassword(b *bed, kind string, ttl time.Duration, tokensExpire bool)
 	if int64(logins) > renewed/50 {
 		b.Errorf("%d logins for %d renewals", logins, renewed)
 	}
-	if tokensExpire && logins == 0 {
+	if tokensExpire && b.refusedTokens() == refusedBefore {
 		b.Error("no token expired, so nothing was tested")
 	}
 	b.release(held...)
