@@ -1,6 +1,7 @@
 package scenarios
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"sync/atomic"
@@ -72,8 +73,10 @@ func TestPrefixPermissionIsEnoughAndNeeded(t *testing.T) {
 
 		outsider := b.locksOn(b.connect(b.config()), etcdlock.Config{Prefix: "/elsewhere"})
 		b.must(together(50, func(i int) error { // nested transactions must be refused too
-			_, err := outsider.Acquire(b.ctx, fmt.Sprint(i))
-			if !errors.Is(err, rpctypes.ErrPermissionDenied) || b.ctx.Err() != nil {
+			ctx, cancel := context.WithTimeout(b.ctx, atOnce)
+			defer cancel()
+			_, err := outsider.Acquire(ctx, fmt.Sprint(i))
+			if !errors.Is(err, rpctypes.ErrPermissionDenied) || ctx.Err() != nil {
 				return errors.Join(errors.New("outside the prefix, permission was not denied at once"), err)
 			}
 			return nil

@@ -23,6 +23,8 @@ const (
 	pastTheLease = defaultTTL + 2*time.Second
 	// patience bounds waits whose length is not what is under test.
 	patience = 45 * time.Second
+	// atOnce bounds an answer that needs no retry. The library tries again for 5 s.
+	atOnce = 4 * time.Second
 )
 
 // A bed is one test and its cluster. Its methods fail the test, so they are for the test's own goroutine.

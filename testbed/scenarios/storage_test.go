@@ -26,9 +26,10 @@ func TestFullQuotaStopsGrantsAlone(t *testing.T) {
 		b.wantError("filling etcd", err, rpctypes.ErrNoSpace)
 
 		for _, client := range []*etcdlock.Client{locks, b.locks()} {
+			began := time.Now()
 			_, err = client.Acquire(b.ctx, "new")
 			b.wantError("Acquire", err, rpctypes.ErrNoSpace)
-			if errors.Is(err, etcdlock.ErrUnavailable) || b.ctx.Err() != nil {
+			if errors.Is(err, etcdlock.ErrUnavailable) || time.Since(began) > atOnce {
 				b.Errorf("Acquire took a full etcd for an outage: %v", err)
 			}
 		}
