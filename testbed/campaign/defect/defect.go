@@ -28,7 +28,7 @@ func BuildWorker(ctx context.Context, dir string, d Defect, race bool) (string, 
 	}
 	overlay, err := writeOverlay(ctx, dir, patches[d])
 	if err != nil {
-		return "", fmt.Errorf("seeding %q: %w", d, err)
+		return "", fmt.Errorf("building the %s worker: %w", cmp.Or(d, "plain"), err)
 	}
 	program := filepath.Join(dir, "worker")
 	_, err = goCommand(ctx, "build", "-overlay", overlay, fmt.Sprint("-race=", race), "-o", program,
@@ -39,7 +39,7 @@ func BuildWorker(ctx context.Context, dir string, d Defect, race bool) (string, 
 func writeOverlay(ctx context.Context, dir string, patch []edit) (string, error) {
 	root, err := goCommand(ctx, "list", "-f", "{{.Dir}}", library)
 	if err != nil {
-		return "", err
+		return "", fmt.Errorf("finding the library, which takes testbed/ as the working folder: %w", err)
 	}
 	var overlay struct{ Replace map[string]string }
 	overlay.Replace = map[string]string{}
