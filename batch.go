@@ -6,7 +6,6 @@ import (
 	"runtime"
 	"slices"
 	"sync"
-	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -23,7 +22,7 @@ const (
 
 // A batcher sends the requests of one kind that are waiting as one request. It never waits for more: a lone request
 // goes at once, and those that come while it is under way go together: when it is answered or turns out to be slow, or
-// when there are laneWorth of them.
+// when there are laneWorth of them and a lane is free.
 type batcher[Q, A any] struct {
 	client *Client
 	send   func(context.Context, []Q) ([]A, error) // one attempt, with an answer for each request
@@ -33,7 +32,7 @@ type batcher[Q, A any] struct {
 	queue    []*ticket[Q, A]
 	lanes    int  // batches under way and not yet slow
 	boarding bool // the newest of them has yet to take its tickets
-	crowded  bool // the latest batch had several
+	crowded  bool // the latest batch had several, so the next caller is likely to have company
 	limit    int  // the largest batch; lowered if etcd refuses it
 }
 
@@ -75,13 +74,20 @@ func (b *batcher[Q, A]) do(ctx context.Context, request Q) (answer A, doubt bool
 	}
 	b.lanes++
 	b.mu.Unlock()
-
-	// A lone caller makes the first attempt itself, since handing it to other goroutines adds a tenth to its time. If
-	// that attempt fails or is slow, the ticket joins the queue as well.
 	t := b.newTicket(request)
+	b.goAlone(ctx, t, func() { answer, doubt, err = b.wait(ctx, t) })
+	return answer, doubt, err
+}
+
+// goAlone makes a ticket's first attempt on the caller's goroutine, in a lane that the caller has taken: handing it to
+// other goroutines adds a tenth to a lone call's time. If the attempt fails or is slow, the ticket joins the queue as
+// well. Either way wait runs once, and its return ends the attempt.
+func (b *batcher[Q, A]) goAlone(ctx context.Context, t *ticket[Q, A], wait func()) {
 	first, cancel := context.WithCancel(clientv3.WithRequireLeader(context.Background()))
 	defer context.AfterFunc(ctx, cancel)()
-	rest := sync.OnceFunc(func() {
+	waited := make(chan struct{})
+	done := b.client.whenDoneOrSlow(func() {
+		defer close(waited)
 		defer cancel()
 		b.mu.Lock()
 		if !t.settled && ctx.Err() == nil {
@@ -89,15 +95,13 @@ func (b *batcher[Q, A]) do(ctx context.Context, request Q) (answer A, doubt bool
 		}
 		b.mu.Unlock()
 		b.vacateLane()
-		answer, doubt, err = b.wait(ctx, t)
+		wait()
 	})
-	defer time.AfterFunc(b.client.patience(), rest).Stop()
+	defer func() { done(); <-waited }()
 	batch := []*ticket[Q, A]{t}
-	if answers, err := b.attempt(first, batch); b.client.answered(t.began, err) {
+	if answers, err := b.attempt(first, batch); b.client.noteAnswer(t.began, err) {
 		b.settle(batch, answers, err)
 	}
-	rest() // If the timer has started it, this waits for it.
-	return answer, doubt, err
 }
 
 // submit queues a request. The caller must wait for the ticket.
@@ -126,7 +130,7 @@ func (b *batcher[Q, A]) wait(ctx context.Context, t *ticket[Q, A]) (answer A, do
 		own = 1
 	default: // On a link that is only slow, the other attempts are answered within as long again.
 		until := 2*b.client.clock() - t.began + int64(b.client.patience())
-		for ctx.Err() == nil && b.inDoubt(t) && b.client.clock() < until {
+		for ctx.Err() == nil && b.unanswered(t) && b.client.clock() < until {
 			sleep(ctx, b.client.patience()/10)
 		}
 	}
@@ -142,7 +146,7 @@ func (b *batcher[Q, A]) wait(ctx context.Context, t *ticket[Q, A]) (answer A, do
 	return answer, t.sent > own, err
 }
 
-func (b *batcher[Q, A]) inDoubt(t *ticket[Q, A]) bool {
+func (b *batcher[Q, A]) unanswered(t *ticket[Q, A]) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return t.sent > 0
@@ -253,11 +257,11 @@ func (b *batcher[Q, A]) attempt(ctx context.Context, batch []*ticket[Q, A]) (map
 	return byTicket, err
 }
 
-// present returns the tickets whose callers have not left. The caller holds the batcher's mutex.
+// present returns the tickets whose callers still wait for an answer. The caller holds the batcher's mutex.
 func present[Q, A any](tickets []*ticket[Q, A]) []*ticket[Q, A] {
 	kept := make([]*ticket[Q, A], 0, len(tickets))
 	for _, t := range tickets {
-		if !t.left {
+		if !t.left && !t.settled {
 			kept = append(kept, t)
 		}
 	}

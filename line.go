@@ -14,6 +14,8 @@ var errSilent = fmt.Errorf("%w: it has stopped answering", ErrUnavailable)
 type line struct {
 	head    chan struct{} // full while the line has a head; a channel serves its senders in order
 	waiters int           // guarded by the Client's mutex
+	pace    *pace
+	unwatch func() // set by the first head to need a watch
 
 	mu      sync.Mutex
 	latest  error         // held, unavailable, or nil if nothing is known
@@ -26,7 +28,7 @@ func (c *Client) joinLine(name string) *line {
 	defer c.mu.Unlock()
 	ln := c.lines[name]
 	if ln == nil {
-		ln = &line{head: make(chan struct{}, 1)}
+		ln = &line{head: make(chan struct{}, 1), pace: newPace()}
 		c.lines[name] = ln
 	}
 	ln.waiters++
@@ -35,22 +37,32 @@ func (c *Client) joinLine(name string) *line {
 
 func (c *Client) leaveLine(name string, ln *line) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if ln.waiters--; ln.waiters == 0 {
+	ln.waiters--
+	last := ln.waiters == 0
+	if last {
 		delete(c.lines, name)
+	}
+	c.mu.Unlock()
+	if last && ln.unwatch != nil {
+		ln.unwatch()
 	}
 }
 
-// giveWay takes the head of a name's line for a moment after a release. A caller that comes straight back for the lock
-// would otherwise beat the waiters of other Clients, who have yet to hear of the release, nearly every time.
-func (c *Client) giveWay(name string, moment time.Duration) {
-	ln := c.joinLine(name)
-	select {
-	case ln.head <- struct{}{}:
-		time.AfterFunc(moment, func() { <-ln.head; c.leaveLine(name, ln) })
-	default: // That head, too, has to hear of it first.
-		c.leaveLine(name, ln)
+// tellLine tells a name's line, and any caller that comes straight back, of this Client's own release. They give way
+// for a few round trips, or they would beat the waiters of other Clients nearly every time. A lock that is held for
+// less than firstRetry is free often enough without that.
+func (c *Client) tellLine(name string, held, roundTrip time.Duration) {
+	if held < firstRetry {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if ln := c.lines[name]; ln != nil {
+			ln.pace.askIn(0)
+		}
+		return
 	}
+	ln, moment := c.joinLine(name), min(3*roundTrip, held/4, firstPoll/2)
+	ln.pace.askIn(moment)
+	time.AfterFunc(moment, func() { c.leaveLine(name, ln) })
 }
 
 // asking notes the start of a request, and returns the time. A request that its caller gave up on stays noted, so

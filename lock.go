@@ -10,8 +10,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-// watchAfter spares short holds the cost of a watch, for the holder and for its waiters. With etcd's 100 ms catch-up
-// loop, a holder still hears of a removed record within 250 ms.
+// watchAfter spares short holds the cost of a watch. With etcd's 100 ms catch-up loop, a holder still hears of a
+// removed record within 250 ms.
 const watchAfter = 50 * time.Millisecond
 
 var errRemoved = fmt.Errorf("%w: its record was removed or replaced", ErrLost)
@@ -136,8 +136,8 @@ func (l *Lock) Release(ctx context.Context) error {
 	onLease := clientv3.Compare(clientv3.LeaseValue(l.key), "=", ls.id)
 	began := time.Now()
 	doubt, err := c.remove(ctx, l.key, l.grant.Token, onLease)
-	if err == nil && began.Sub(l.granted) > watchAfter { // After a shorter hold, no waiter is woken.
-		c.giveWay(l.grant.Name, min(3*time.Since(began), watchAfter))
+	if err == nil {
+		c.tellLine(l.grant.Name, began.Sub(l.granted), time.Since(began))
 	}
 	// A missing record is no loss if an earlier call may have deleted it, or if the lease may have run out since the
 	// hold ended.

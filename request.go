@@ -77,7 +77,7 @@ func ask[T any](ctx context.Context, c *Client, began int64, attempt func(contex
 		select {
 		case r := <-results:
 			switch running--; {
-			case c.answered(r.sent, r.err):
+			case c.noteAnswer(r.sent, r.err):
 				return r.value, r.err
 			case c.etcd.Ctx().Err() != nil:
 				return none, fmt.Errorf("etcd's %w", ErrClosed)
@@ -98,8 +98,8 @@ func ask[T any](ctx context.Context, c *Client, began int64, attempt func(contex
 	}
 }
 
-// answered reports whether an attempt ended with etcd's answer, which may be a lasting error, and notes when.
-func (c *Client) answered(sent int64, err error) bool {
+// noteAnswer reports whether an attempt ended with etcd's answer, which may be a lasting error, and notes when.
+func (c *Client) noteAnswer(sent int64, err error) bool {
 	if err != nil && passing(err) {
 		return false
 	}

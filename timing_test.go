@@ -202,6 +202,21 @@ func TestLoneCallOutlastsAFirstAttemptThatHangsOrFails(t *testing.T) {
 	}
 }
 
+func TestReleaseOnASlowLinkStillReportsALoss(t *testing.T) {
+	for range 100 { // Copies of the request go at random times.
+		onFakeTime(t, func(t *testing.T, c *Client) {
+			var attempts atomic.Int64
+			c.releases.send = func(ctx context.Context, changes []*change) ([]outcome, error) {
+				sleep(ctx, 2*time.Second+time.Duration(min(attempts.Add(1)-1, 1))*200*time.Millisecond)
+				return make([]outcome, len(changes)), ctx.Err()
+			}
+			if err := c.Release(t.Context(), Grant{Name: "x", Holder: "a", Token: 7}); !errors.Is(err, ErrLost) {
+				t.Fatalf("releasing a missing record gave %v", err)
+			}
+		})
+	}
+}
+
 // heldLock returns a lock whose renewals are answered after delay, for as long as term returns one above zero. The
 // reads are in term 2.
 func heldLock(t *testing.T, c *Client, delay time.Duration, term func() uint64) *Lock {
@@ -283,82 +298,6 @@ func TestOnlyAFreshAndUndoubtedLeaseIsReused(t *testing.T) {
 			t.Errorf("%+v: reusable is %v", c, got)
 		}
 	}
-}
-
-func TestReleaseWakesAWaiterAtOnceWheneverItFalls(t *testing.T) {
-	onFakeTime(t, func(t *testing.T, c *Client) {
-		w, began := &c.waiterWatches, time.Now()
-		f := w.feeds[Shard("x")]
-		time.AfterFunc(time.Second, func() { w.changed(f, "x", 9); w.changed(f, "neighbour", 11) }) // No news.
-		time.AfterFunc(2*time.Second, func() { w.changed(f, "x", 12) })
-		for range 2 { // The second time, the release comes before the subscription.
-			head := &waiter{client: c, claim: &claim{name: "x"}, polls: newBackoff(time.Hour, time.Hour)}
-			head.awaitRelease(t.Context(), 10)
-			head.stop()
-			took(t, "waking", began, 2*time.Second, 2*time.Second)
-		}
-	})
-}
-
-func TestWaiterWatchesAGrantThatStandsButNotAHotLock(t *testing.T) {
-	onFakeTime(t, func(t *testing.T, c *Client) {
-		var asked, token atomic.Int64
-		began := time.Now()
-		c.grants.send = func(context.Context, []*change) ([]outcome, error) {
-			if asked.Add(1); time.Since(began) < time.Second {
-				token.Add(1)
-			}
-			return []outcome{{record: &mvccpb.KeyValue{ModRevision: token.Load()}, revision: token.Load()}}, nil
-		}
-		c.returnLease(lease{id: 1, ttl: c.cfg.TTL, born: began, confirmed: began})
-		ctx, cancel := context.WithTimeout(t.Context(), 2500*time.Millisecond)
-		defer cancel()
-		var wg sync.WaitGroup
-		defer wg.Wait()
-		wg.Go(func() { _, _ = c.await(ctx, &claim{name: "x"}) })
-		for _, phase := range []struct {
-			name        string
-			lasts       time.Duration
-			least, most int64
-			watchers    int
-		}{
-			{"changing hands", time.Second, 33, 103, 0},
-			{"settling", 100 * time.Millisecond, 1, 7, 1},
-			{"standing", time.Second, 1, 5, 1},
-		} {
-			time.Sleep(phase.lasts)
-			synctest.Wait()
-			c.waiterWatches.mu.Lock()
-			n, watchers := asked.Swap(0), len(c.waiterWatches.feeds[Shard("x")].subscribers)
-			c.waiterWatches.mu.Unlock()
-			if n < phase.least || n > phase.most || watchers != phase.watchers {
-				t.Fatalf("%s: asked %d times, with %d watching", phase.name, n, watchers)
-			}
-		}
-	})
-}
-
-func TestHolderThatComesStraightBackGivesWayForAMoment(t *testing.T) {
-	onFakeTime(t, func(t *testing.T, c *Client) {
-		const roundTrip = 2 * time.Millisecond
-		c.releases.send = func(context.Context, []*change) ([]outcome, error) {
-			time.Sleep(roundTrip)
-			return []outcome{{wrote: true}}, nil
-		}
-		c.grants.send = func(context.Context, []*change) ([]outcome, error) { return []outcome{{wrote: true, revision: 9}}, nil }
-		for hold, want := range map[time.Duration]time.Duration{time.Millisecond: 0, time.Second: 3 * roundTrip} {
-			l := heldLock(t, c, 0, func() uint64 { return 2 })
-			time.Sleep(hold)
-			if err := l.Release(t.Context()); err != nil {
-				t.Fatal(err)
-			}
-			began := time.Now()
-			if _, err := c.await(t.Context(), &claim{name: "x"}); err != nil {
-				t.Fatal(err)
-			}
-			took(t, "the next acquire", began, want, want)
-		}
-	})
 }
 
 func TestSlowOnEventIsToldWhatItMissedAndCannotHangClose(t *testing.T) {

@@ -87,7 +87,8 @@ func (s *soak) play(ctx context.Context, e *env) (samples []sample, err error) {
 	group.Go(func() error {
 		defer close(finished)
 		return inParallel(ctx, s.callers, s.cycles, func(ctx context.Context, i int) error {
-			release, err := c.lock(ctx, lockName(i), false) // Acquire would ride out an error, and so hide it
+			// Half go by Acquire, which keeps state for each name, and half by TryAcquire, which hides no error.
+			release, err := c.lock(ctx, lockName(i), i%2 == 0)
 			if err == nil {
 				err = release(ctx)
 			}
