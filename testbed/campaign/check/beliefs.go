@@ -49,16 +49,33 @@ func checkBeliefs(f *facts, r *Report) {
 func (f *facts) promised(lease int64, by history.Time) history.Time {
 	var until history.Time
 	for _, e := range f.byLease[lease] {
-		if e.Kind == history.Promise && e.At <= by && !f.deposed(e) {
-			until = max(until, e.Start.Add(e.TTL))
+		if e.Kind != history.Promise || e.At > by {
+			continue
 		}
+		from := e.Start
+		if ended, last := f.termEnded(e); ended {
+			// A deposed leader's reply promises nothing. But its successor took over after the term was last seen, and
+			// gave a whole TTL to each lease that was alive.
+			if from = last; last >= until {
+				continue
+			}
+		}
+		until = max(until, from.Add(e.TTL))
 	}
 	return until
 }
 
-// deposed reports whether a keepalive was answered in a raft term that was over before it was sent. Such a reply
-// promises nothing, and a read beside it would have shown that.
-func (f *facts) deposed(promise history.Event) bool {
+// termEnded reports whether a keepalive was answered in a raft term that was over before it was sent, and if so the
+// last time at which a linearizable read was sent that found no later term.
+func (f *facts) termEnded(promise history.Event) (ended bool, last history.Time) {
 	probes := f.probesBefore(promise.Start)
-	return promise.Term != 0 && len(probes) > 0 && promise.Term < probes[len(probes)-1].Term
+	if promise.Term == 0 || len(probes) == 0 || promise.Term >= probes[len(probes)-1].Term {
+		return false, 0
+	}
+	for _, probe := range probes {
+		if probe.Term <= promise.Term {
+			last = max(last, probe.Start)
+		}
+	}
+	return true, last
 }

@@ -50,6 +50,13 @@ func (s *story) promise(sent, answered int, g history.Grant, term uint64) {
 	s.add(answered, history.Event{Kind: history.Promise, Start: ms(sent), Lease: int64(g.Token), TTL: ttl, Term: term})
 }
 
+// renewAcrossAnElection has a deposed leader answer a keepalive. Its term was last seen by a read sent at 400.
+func (s *story) renewAcrossAnElection() {
+	s.add(410, history.Event{Kind: history.Probe, Start: ms(400), Revision: 10, Term: 1})
+	s.add(600, history.Event{Kind: history.Probe, Start: ms(590), Revision: 10, Term: 2})
+	s.promise(700, 710, first, 1)
+}
+
 func (s *story) grant(at int, g history.Grant) {
 	s.promise(at, at+1, g, 0)
 	s.put(at+5, g, g.Token)
@@ -190,6 +197,14 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.add(600, history.Event{Kind: history.Probe, Start: ms(590), Revision: 10, Term: 2})
 			s.promise(700, 710, first, 1)
 			s.believe(800, 2500, first)
+		}},
+		"a deadline from a read before the election passes": {then: func(s *story) {
+			s.renewAcrossAnElection()
+			s.believe(800, 2400, first)
+		}},
+		"a deadline from after the term was last seen": {broken: []Rule{Beliefs}, then: func(s *story) {
+			s.renewAcrossAnElection()
+			s.believe(800, 2401, first)
 		}},
 		"a stray on a lease in use": {broken: []Rule{Orphans}, then: func(s *story) {
 			other := history.Grant{Name: "y", Holder: "b", Token: 20}
