@@ -173,7 +173,7 @@ func TestRetryAfterLostReplyKnowsItsOwnRecord(t *testing.T) {
 	r.warm()
 	r.link.LoseReplies()
 	result := r.acquireLater(within(t, soon), "x")
-	r.link.WaitCaught(1)
+	eventually(t, "the grant to be applied", func() bool { return r.leaseOf("x") != 0 })
 	first, err := r.rival().Inspect(t.Context(), "x")
 	noError(t, err)
 	lease := r.leaseOf("x")
@@ -191,7 +191,7 @@ func TestLateGrantLeavesNoOrphanAndItsLeaseIsNotReused(t *testing.T) {
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	r.warm()
 	r.link.HoldRequests()
-	_, err := r.TryAcquire(within(t, time.Second), "x")
+	_, err := r.TryAcquire(briefly(), "x")
 	isError(t, err, context.DeadlineExceeded, etcdlock.ErrUnavailable)
 	equal(t, "the lease before the request lands", r.leaseOf("x"), 0)
 	r.link.Heal()
@@ -207,10 +207,9 @@ func TestLateGrantLeavesNoOrphanAndItsLeaseIsNotReused(t *testing.T) {
 func TestDeadSpareLeaseIsReplaced(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
-	lock := r.lock("x")
-	spare := r.leaseOf("x")
-	noError(t, lock.Release(t.Context()))
-	_, _ = shared.Client().Revoke(t.Context(), spare) // Fails only if the Client has revoked it already.
+	r.warm()
+	_, err := shared.Client().Revoke(t.Context(), r.SpareLeases()[0])
+	noError(t, err)
 	r.lock("x")
 	equal(t, "the new lease's life", r.alive(r.leaseOf("x")), true)
 }
@@ -234,11 +233,13 @@ func TestSpareLeasesAreBoundedAndLapse(t *testing.T) {
 	for i := range 600 {
 		locks = append(locks, r.lock(fmt.Sprint(i)))
 	}
-	r.mu.Lock()
-	strays := len(r.leases) - len(locks)
-	r.mu.Unlock()
 	noError(t, errors.Join(together(len(locks), func(i int) error { return locks[i].Release(t.Context()) })...))
-	eventually(t, "the surplus leases to go", func() bool { return r.liveLeases() <= 512+strays })
+	eventually(t, "the surplus leases to go", func() bool {
+		live := r.liveLeases()
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		return live <= 512+len(r.leases)-len(locks) // The copy of a slow request leaves an empty lease.
+	})
 }
 
 func (r *rig) liveLeases() (n int) {

@@ -16,8 +16,11 @@ import (
 // crowd leaves the Client with n spare leases, on a link so slow that calls made together queue behind the first.
 func (r *rig) crowd(n int) {
 	r.t.Helper()
-	locks := r.lockMany(n)
-	noError(r.t, errors.Join(together(n, func(i int) error { return locks[i].Release(r.t.Context()) })...))
+	eventually(r.t, "the spare leases", func() bool {
+		locks := r.lockMany(n)
+		noError(r.t, errors.Join(together(n, func(i int) error { return locks[i].Release(r.t.Context()) })...))
+		return len(r.SpareLeases()) >= n
+	})
 	r.link.Delay(50 * time.Millisecond)
 }
 
@@ -79,8 +82,9 @@ func TestOneDeadLeaseFailsNoOtherCallerEvenOnASlowLink(t *testing.T) {
 	const callers = 30
 	r.crowd(callers)
 	r.link.Delay(1200 * time.Millisecond)
-	for _, id := range r.leases[3:6] {
-		_, _ = shared.Client().Revoke(t.Context(), id) // Fails only if the Client has revoked it already.
+	for _, id := range r.SpareLeases()[3:6] {
+		_, err := shared.Client().Revoke(t.Context(), id)
+		noError(t, err)
 	}
 	before := r.sent("Nested")
 	noError(t, errors.Join(together(callers, func(i int) error { _, err := r.TryAcquire(t.Context(), fmt.Sprint(i)); return err })...))

@@ -64,6 +64,7 @@ type rig struct {
 	events   []etcdlock.Event
 	leases   []clientv3.LeaseID
 	after    func(request string) // runs between a reply and its delivery
+	written  map[string]bool      // while r.lock runs: the writes that have been sent, and have not failed
 }
 
 func newRig(t *testing.T, cfg etcdlock.Config) *rig { return newRigOn(t, shared, cfg, nil) }
@@ -107,8 +108,19 @@ func (r *rig) unary(ctx context.Context, method string, req, reply any, cc *grpc
 		request = "Read"
 	}
 	r.note(request)
+	write := ""
+	if request == "Txn" {
+		write = fmt.Sprint(req)
+	}
+	if r.repeats(write) || ctx.Err() != nil {
+		<-ctx.Done()
+		return status.FromContextError(ctx.Err()).Err()
+	}
 	err := invoke(ctx, method, req, reply, cc, opts...)
 	r.mu.Lock()
+	if err != nil {
+		delete(r.written, write)
+	}
 	if granted, ok := reply.(*pb.LeaseGrantResponse); ok && err == nil {
 		r.leases = append(r.leases, clientv3.LeaseID(granted.ID))
 	}
@@ -125,6 +137,17 @@ func (r *rig) unary(ctx context.Context, method string, req, reply any, cc *grpc
 	case <-ctx.Done(): // As gRPC does while a reply is on its way.
 		return status.FromContextError(ctx.Err()).Err()
 	}
+}
+
+func (r *rig) repeats(write string) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if write == "" || r.written == nil {
+		return false
+	}
+	repeated := r.written[write]
+	r.written[write] = true
+	return repeated
 }
 
 func (r *rig) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
@@ -207,17 +230,29 @@ func (r *rig) key(name string) string {
 	return fmt.Sprintf("%s/%02d/%s", r.cfg.Prefix, etcdlock.Shard(name), name)
 }
 
+// lock takes a lock with a grant that reaches etcd once. Any pause makes the Client send a copy, which would be granted
+// anew if the test had removed the record by then. So here copies are lost on their way.
 func (r *rig) lock(name string, opts ...etcdlock.Option) *etcdlock.Lock {
 	r.t.Helper()
+	track := func(written map[string]bool) {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.written = written
+	}
+	track(map[string]bool{})
+	defer track(nil)
 	lock, err := r.TryAcquire(within(r.t, soon), name, opts...)
 	noError(r.t, err)
 	return lock
 }
 
-// warm leaves the Client connected, with a spare lease.
+// warm leaves the Client connected, with a spare lease. A cycle that is slow enough for a copy leaves none.
 func (r *rig) warm() {
 	r.t.Helper()
-	noError(r.t, r.lock("warm-up").Release(r.t.Context()))
+	eventually(r.t, "a spare lease", func() bool {
+		noError(r.t, r.lock("warm-up").Release(r.t.Context()))
+		return len(r.SpareLeases()) > 0
+	})
 }
 
 // leaseOf reads the record past the link. It is zero if there is none.
@@ -261,6 +296,31 @@ func within(t *testing.T, d time.Duration) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), d)
 	t.Cleanup(cancel)
 	return ctx
+}
+
+// briefly returns a context for one call that is meant to run out of time. The time starts when the call first waits on
+// it, so that no pause can end it before the call has begun.
+func briefly() context.Context {
+	done := make(chan struct{})
+	start := sync.OnceFunc(func() { time.AfterFunc(200*time.Millisecond, func() { close(done) }) })
+	return brief{context.Background(), start, done}
+}
+
+type brief struct {
+	context.Context
+	start func()
+	done  chan struct{}
+}
+
+func (b brief) Done() <-chan struct{} { b.start(); return b.done }
+
+func (b brief) Err() error {
+	select {
+	case <-b.done:
+		return context.DeadlineExceeded
+	default:
+		return nil
+	}
 }
 
 func eventually(t *testing.T, what string, condition func() bool) {

@@ -160,3 +160,19 @@ func TestLineOfHurriedCallersDoesNotLiveOnAnOldRefusal(t *testing.T) {
 		wg.Wait()
 	})
 }
+
+func TestCancelledAcquireIsNoOutageUntilItsRequestIsOverdue(t *testing.T) {
+	for after, outage := range map[time.Duration]bool{500 * time.Millisecond: false, 700 * time.Millisecond: true} {
+		onFakeTime(t, func(t *testing.T, c *Client) {
+			ctx, cancel := context.WithCancel(t.Context())
+			time.AfterFunc(after, cancel)
+			for range maxLeaseRequests { // The request for a lease hangs behind these.
+				c.leases.slots <- struct{}{}
+			}
+			err := c.call(ctx, "acquire", "x", func(ctx context.Context) error { _, err := c.await(ctx, &claim{name: "x"}); return err })
+			if !errors.Is(err, context.Canceled) || errors.Is(err, ErrUnavailable) != outage {
+				t.Fatalf("after %v: %v", after, err)
+			}
+		})
+	}
+}

@@ -89,7 +89,8 @@ func TestEverythingWorksWithRepliesTwoSecondsLate(t *testing.T) {
 	_, err := r.Inspect(t.Context(), "x")
 	isError(t, err, etcdlock.ErrNotHeld)
 	r.link.Delay(2 * time.Second)
-	lock := r.lock("x")
+	lock, err := r.TryAcquire(t.Context(), "x")
+	noError(t, err)
 	outlive(t, lock)
 	noError(t, lock.Release(t.Context()))
 }

@@ -3,21 +3,35 @@ package etcdlock_test
 import (
 	"context"
 	"errors"
+	"sync"
 	"testing"
 	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/etcdtest"
 )
 
+// lateWatcher does something just before it opens a watch.
+type lateWatcher struct {
+	clientv3.Watcher
+	before func()
+}
+
+func (w lateWatcher) Watch(ctx context.Context, key string, opts ...clientv3.OpOption) clientv3.WatchChan {
+	w.before()
+	return w.Watcher.Watch(ctx, key, opts...)
+}
+
 func TestWaiterWakesWhenTheReleaseFallsBetweenRefusalAndWatch(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{})
 	first := r.rival().lock("x")
-	r.afterNextWrite(func() { noError(t, first.Release(t.Context())) })
+	release := sync.OnceValue(func() error { return first.Release(t.Context()) })
+	r.etcd.Watcher = lateWatcher{r.etcd.Watcher, func() { _ = release() }}
 	_, err := r.Acquire(within(t, soon), "x")
-	noError(t, err)
-	r.awaitEvents(etcdlock.EventRefused, 1)
+	noError(t, errors.Join(err, release()))
 }
 
 func TestWaiterWithoutAWatchStillGetsTheLock(t *testing.T) {
@@ -57,8 +71,7 @@ func TestOnlyTheHeadOfALineAsksAndAllShareItsOutcome(t *testing.T) {
 	first := r.rival().lock("x")
 	head := r.acquireLater(within(t, soon), "x")
 	r.awaitEvents(etcdlock.EventRefused, 1)
-	ctx := within(t, 300*time.Millisecond)
-	for _, err := range together(50, func(int) error { _, err := r.Acquire(ctx, "x"); return err }) {
+	for _, err := range together(50, func(int) error { _, err := r.Acquire(briefly(), "x"); return err }) {
 		isError(t, err, context.DeadlineExceeded, etcdlock.ErrHeld)
 		held, _ := errors.AsType[*etcdlock.HeldError](err)
 		equal(t, "the token in the way", held.Token, first.Token())
@@ -92,14 +105,13 @@ func TestOutageIsReportedOnTimeAndNeverAsHeld(t *testing.T) {
 		},
 	}
 	// That these match the context's error shows that they did not wait for the Client's own limit.
-	ctx := within(t, 200*time.Millisecond)
-	for _, err := range together(len(calls), func(i int) error { return calls[i](ctx) }) {
+	for _, err := range together(len(calls), func(i int) error { return calls[i](briefly()) }) {
 		isError(t, err, context.DeadlineExceeded, etcdlock.ErrUnavailable)
 	}
 	for _, err := range together(len(calls), func(i int) error { return calls[i](within(t, soon)) }) {
 		isError(t, err, etcdlock.ErrUnavailable)
 	}
-	_, err := r.Acquire(within(t, 200*time.Millisecond), "x")
+	_, err := r.Acquire(briefly(), "x")
 	isError(t, err, context.DeadlineExceeded, etcdlock.ErrUnavailable)
 	stop()
 	_, err = refusedEarlier()
@@ -129,19 +141,6 @@ func TestAcquireStopsWhenTheEtcdClientIsClosed(t *testing.T) {
 	noError(t, r.etcd.Close())
 	_, err := r.Acquire(within(t, soon), "x")
 	isError(t, err, etcdlock.ErrClosed)
-}
-
-func TestCancelledAcquireOnAHealthyEtcdIsNoOutage(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, etcdlock.Config{TTL: longTTL})
-	r.warm()
-	ctx, cancel := context.WithCancel(t.Context())
-	r.link.HoldRequests()
-	result := r.acquireLater(ctx, "x")
-	r.link.WaitCaught(1)
-	cancel()
-	_, err := result()
-	isError(t, err, context.Canceled)
 }
 
 func TestWaiterIsQuietBesideABusyNeighbour(t *testing.T) {
