@@ -106,20 +106,18 @@ func (c *Client) acquire(ctx context.Context, name string, opts []Option,
 
 // try asks etcd for the lock once, on a spare lease if that turns out to be alive, and otherwise on a new one.
 func (c *Client) try(ctx context.Context, cl *claim) (*Lock, error) {
-	if spare, ok := c.spareLease(); ok {
-		if lock, err := c.tryOn(ctx, cl, spare); !errors.Is(err, rpctypes.ErrLeaseNotFound) {
+	for reuse := true; ; reuse = false {
+		l, err := c.takeLease(ctx, reuse)
+		if err != nil {
+			return nil, err
+		}
+		if lock, err := c.tryOn(ctx, cl, l); !errors.Is(err, rpctypes.ErrLeaseNotFound) {
 			return lock, err
 		}
+		if !l.used {
+			return nil, errTooLate
+		}
 	}
-	fresh, err := c.newLease(ctx)
-	if err != nil {
-		return nil, err
-	}
-	lock, err := c.tryOn(ctx, cl, fresh)
-	if errors.Is(err, rpctypes.ErrLeaseNotFound) {
-		return nil, errTooLate
-	}
-	return lock, err
 }
 
 var errTooLate = fmt.Errorf("%w: the lease ended before the grant was answered", ErrUnavailable)

@@ -27,6 +27,7 @@ type lease struct {
 	ttl       time.Duration // as etcd granted it, which may be more than was asked
 	born      time.Time
 	confirmed time.Time // read before sending the latest grant or renewal that counted
+	used      bool      // it has been a spare
 	doubt     bool      // it was in an unanswered request, which may put a record on it at any time
 }
 
@@ -54,32 +55,44 @@ type leasePool struct {
 	spares []lease
 }
 
-// spareLease takes a lease from the pool, if it has one that is fit.
-func (c *Client) spareLease() (lease, bool) {
+// spareLease takes a lease from the pool, if one is wanted and the pool has one that is fit.
+func (c *Client) spareLease(wanted bool) (lease, bool) {
 	p := &c.leases
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for now := time.Now(); len(p.spares) > 0; {
+	for now := time.Now(); wanted && len(p.spares) > 0; {
 		l := p.spares[len(p.spares)-1]
 		p.spares = p.spares[:len(p.spares)-1]
 		if l.reusable(now, c.cfg.RenewEvery) {
+			l.used = true
 			return l, true
 		}
 	}
 	return lease{}, false
 }
 
-func (c *Client) newLease(ctx context.Context) (lease, error) {
-	// The spare attempts of a slow request leave empty leases, which lapse. Choosing the ID here would avoid them, but
-	// a late attempt could then bring a revoked lease back to life.
-	return askOfLease(ctx, c, func(ctx context.Context) (lease, error) {
-		sent := time.Now()
-		resp, err := c.etcd.Grant(ctx, int64(c.cfg.TTL/time.Second))
-		if err != nil {
-			return lease{}, err
+// takeLease returns a spare lease, if reuse allows and there is one, and otherwise a new one.
+func (c *Client) takeLease(ctx context.Context, reuse bool) (lease, error) {
+	if l, ok := c.spareLease(reuse); ok {
+		return l, nil
+	}
+	return inLeaseSlot(ctx, c, func(began int64) (lease, error) {
+		if l, ok := c.spareLease(reuse); ok { // In a burst, earlier callers have finished with theirs by now.
+			return l, nil
 		}
-		return lease{id: resp.ID, ttl: time.Duration(resp.TTL) * time.Second, born: sent, confirmed: sent}, nil
+		// The copies of a slow request leave empty leases, which lapse. Choosing the ID here would avoid them, but a late
+		// attempt could then bring a revoked lease back to life.
+		return ask(ctx, c, began, c.sendLeaseGrant)
 	})
+}
+
+func (c *Client) sendLeaseGrant(ctx context.Context) (lease, error) {
+	sent := time.Now()
+	resp, err := c.etcd.Grant(ctx, int64(c.cfg.TTL/time.Second))
+	if err != nil {
+		return lease{}, err
+	}
+	return lease{id: resp.ID, ttl: time.Duration(resp.TTL) * time.Second, born: sent, confirmed: sent}, nil
 }
 
 // returnLease takes back a lease that no lock needs any more.
@@ -109,21 +122,24 @@ func (c *Client) revoke(l lease) {
 		defer done()
 		defer stop()
 		for err := errNoAnswer; errors.Is(err, ErrUnavailable) && ctx.Err() == nil; {
-			_, err = askOfLease(ctx, c, func(ctx context.Context) (*clientv3.LeaseRevokeResponse, error) {
-				return c.etcd.Revoke(ctx, l.id)
+			_, err = inLeaseSlot(ctx, c, func(began int64) (*clientv3.LeaseRevokeResponse, error) {
+				return ask(ctx, c, began, func(ctx context.Context) (*clientv3.LeaseRevokeResponse, error) {
+					return c.etcd.Revoke(ctx, l.id)
+				})
 			})
 		}
 	})
 	sleep(ctx, revokeWait)
 }
 
-// askOfLease is ask within maxLeaseRequests. The wait for a slot needs no timer: those ahead give up first.
-func askOfLease[T any](ctx context.Context, c *Client, attempt func(context.Context) (T, error)) (T, error) {
+// inLeaseSlot runs request within maxLeaseRequests, and tells it when the wait began. That wait needs no timer: those
+// ahead give up first.
+func inLeaseSlot[T any](ctx context.Context, c *Client, request func(began int64) (T, error)) (T, error) {
 	began := c.clock()
 	select {
 	case c.leases.slots <- struct{}{}:
 		defer func() { <-c.leases.slots }()
-		return ask(ctx, c, began, attempt)
+		return request(began)
 	case <-ctx.Done():
 		var none T
 		return none, errNoAnswer

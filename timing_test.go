@@ -81,9 +81,11 @@ func TestSlowEtcdIsNotMadeSlowerAndABurstIsServedInTurn(t *testing.T) {
 			var wg sync.WaitGroup
 			for range burst {
 				wg.Go(func() {
-					if _, err := askOfLease(t.Context(), c, func(ctx context.Context) (bool, error) {
-						sent.Add(1)
-						return sleep(ctx, delay), ctx.Err()
+					if _, err := inLeaseSlot(t.Context(), c, func(began int64) (bool, error) {
+						return ask(t.Context(), c, began, func(ctx context.Context) (bool, error) {
+							sent.Add(1)
+							return sleep(ctx, delay), ctx.Err()
+						})
 					}); err != nil {
 						failed.Add(1)
 					}
@@ -298,6 +300,21 @@ func TestOnlyAFreshAndUndoubtedLeaseIsReused(t *testing.T) {
 			t.Errorf("%+v: reusable is %v", c, got)
 		}
 	}
+}
+
+func TestCallerInLineForANewLeaseTakesASpareThatCameMeanwhile(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, c *Client) {
+		for range maxLeaseRequests {
+			c.leases.slots <- struct{}{}
+		}
+		time.AfterFunc(time.Second, func() {
+			c.returnLease(lease{id: 7, ttl: c.cfg.TTL, born: time.Now(), confirmed: time.Now()})
+			<-c.leases.slots
+		})
+		if l, err := c.takeLease(t.Context(), true); l.id != 7 || err != nil {
+			t.Fatalf("got lease %d: %v", l.id, err)
+		}
+	})
 }
 
 func TestSlowOnEventIsToldWhatItMissedAndCannotHangClose(t *testing.T) {
