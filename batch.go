@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -128,10 +129,12 @@ func (b *batcher[Q, A]) wait(ctx context.Context, t *ticket[Q, A]) (answer A, do
 	case err != nil:
 	case !b.missed(answer):
 		own = 1
-	default: // On a link that is only slow, the other attempts are answered within as long again.
-		until := 2*b.client.clock() - t.began + int64(b.client.patience())
-		for ctx.Err() == nil && b.unanswered(t) && b.client.clock() < until {
-			sleep(ctx, b.client.patience()/10)
+	default:
+		// On a link that is only slow, the other attempts are answered within as long again. That time is counted in
+		// steps, so that a pause of this process does not use it up with the answers waiting to be read.
+		left, step := time.Duration(b.client.clock()-t.began)+b.client.patience(), b.client.patience()/10
+		for left > 0 && b.unanswered(t) && sleep(ctx, step) {
+			left -= step
 		}
 	}
 

@@ -219,6 +219,25 @@ func TestReleaseOnASlowLinkStillReportsALoss(t *testing.T) {
 	}
 }
 
+func TestReleaseHearsFromItsOtherAttemptAfterAPause(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, c *Client) {
+		b, doubted := c.releases, make(chan bool)
+		release := b.newTicket(nil)
+		release.sent = 1 // One attempt has found no record, and another is under way.
+		close(release.done)
+		go func() { _, doubt, _ := b.wait(t.Context(), release); doubted <- doubt }()
+		synctest.Wait()
+		c.born = c.born.Add(-time.Minute) // The clock jumps, as it seems to in a pause.
+		time.Sleep(100 * time.Millisecond)
+		b.mu.Lock()
+		release.sent = 0 // That one found none either.
+		b.mu.Unlock()
+		if <-doubted {
+			t.Fatal("the release takes a loss for its own work")
+		}
+	})
+}
+
 // heldLock returns a lock whose renewals are answered after delay, for as long as term returns one above zero. The
 // reads are in term 2.
 func heldLock(t *testing.T, c *Client, delay time.Duration, term func() uint64) *Lock {
