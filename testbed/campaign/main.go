@@ -7,17 +7,14 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"flag"
 	"fmt"
 	"os"
-	"os/signal"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/etcdlock/etcdlock/testbed/campaign/defect"
@@ -143,18 +140,8 @@ func choose[T any](list string, items []T, name func(T) string) ([]T, error) {
 	return chosen, nil
 }
 
-// untilStopped catches the signals that would end the campaign before it has removed its members' data.
-func untilStopped() (context.Context, context.CancelFunc) {
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // Ctrl-C ends a `| tee` first
-	stoppers := []os.Signal{os.Interrupt, syscall.SIGTERM}
-	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
-		stoppers = append(stoppers, syscall.SIGHUP)
-	}
-	return signal.NotifyContext(context.Background(), stoppers...)
-}
-
 func campaign(opts options) error {
-	ctx, stop := untilStopped()
+	ctx, stop := cluster.UntilStopped()
 	defer stop()
 	if err := os.MkdirAll(opts.out, 0o755); err != nil {
 		return err

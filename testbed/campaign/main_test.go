@@ -4,10 +4,8 @@ import (
 	"errors"
 	"io"
 	"os"
-	"os/signal"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/etcdlock/etcdlock/testbed/campaign/check"
@@ -46,18 +44,6 @@ func TestCanFailTakesASeedAndAVersion(t *testing.T) {
 			t.Errorf("%s: got %v, %v; want %s", line, opts.plans, err, want)
 		}
 	}
-}
-
-func TestHangUpStopsTheCampaignInGoodOrder(t *testing.T) {
-	if signal.Ignored(syscall.SIGHUP) {
-		t.Skip("under nohup")
-	}
-	ctx, stop := untilStopped()
-	defer stop()
-	if err := syscall.Kill(os.Getpid(), syscall.SIGHUP); err != nil {
-		t.Fatal(err)
-	}
-	<-ctx.Done()
 }
 
 func TestRunThatBreaksDownLeavesTheReason(t *testing.T) {

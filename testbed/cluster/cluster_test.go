@@ -3,7 +3,9 @@ package cluster_test
 import (
 	"context"
 	"os"
+	"os/signal"
 	"path/filepath"
+	"syscall"
 	"testing"
 	"time"
 
@@ -81,6 +83,18 @@ func TestBadFlagIsReportedWithTheLog(t *testing.T) {
 	if logs, _ := filepath.Glob(filepath.Join(os.TempDir(), "*", "m0.log")); len(logs) != 1 {
 		t.Errorf("logs kept: %v", logs)
 	}
+}
+
+func TestHangUpStopsAProgramInGoodOrder(t *testing.T) {
+	if signal.Ignored(syscall.SIGHUP) {
+		t.Skip("under nohup")
+	}
+	ctx, stop := cluster.UntilStopped()
+	defer stop()
+	if err := syscall.Kill(os.Getpid(), syscall.SIGHUP); err != nil {
+		t.Fatal(err)
+	}
+	<-ctx.Done()
 }
 
 func connect(t *testing.T, cfg clientv3.Config) *clientv3.Client {
