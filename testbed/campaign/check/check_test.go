@@ -93,6 +93,14 @@ func (s *story) stray(at int, lease etcdlock.Token) {
 	s.put(at+500, second, lease)
 }
 
+// resurrect has a second copy of first's request land after the campaign's delete, and its lease renewed at 1500.
+func (s *story) resurrect() {
+	s.add(190, history.Event{Kind: history.Remove, Grant: first})
+	s.delete(200, first)
+	s.put(300, history.Grant{Name: first.Name, Holder: first.Holder, Token: 20}, first.Token)
+	s.add(1500, history.Event{Kind: history.KeepAlive, Lease: int64(first.Token)})
+}
+
 func (s *story) check(cfg Config) Report {
 	slices.SortStableFunc(s.events, func(a, b history.Event) int { return cmp.Compare(a.At, b.At) })
 	return Run(s.events, cfg)
@@ -216,6 +224,11 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.stray(300, second.Token)
 			s.add(1500, history.Event{Kind: history.KeepAlive, Lease: int64(second.Token)})
 		}},
+		"a late copy of a grant that is renewed for its holder passes": {then: func(s *story) {
+			s.resurrect()
+			s.believe(1450, 1900, first)
+		}},
+		"a late copy of a grant that is renewed for nobody": {broken: []Rule{Orphans}, then: (*story).resurrect},
 		"a keepalive held up by a freeze passes": {then: func(s *story) {
 			s.add(1490, history.Event{Kind: history.Frozen, Start: ms(120), Detail: "w"})
 			s.add(1500, history.Event{Kind: history.KeepAlive, Process: "w", Lease: int64(first.Token)})

@@ -16,16 +16,25 @@ func checkOrphans(f *facts, r *Report) {
 	for _, e := range f.byKind[history.Belief] {
 		believed[e.Grant] = e.At
 	}
-	latest := map[int64]*record{}
+	// A grant that was sent twice can land again after its record was removed. Until the holder hears of the removal it
+	// renews the lease, and so that copy too.
+	type request struct {
+		lease        int64
+		name, holder string
+	}
+	latest, original := map[int64]*record{}, map[request]history.Time{}
 	for _, rec := range f.records {
 		if prev := latest[rec.lease]; prev != nil && (prev.endRev == 0 || prev.endRev > int64(rec.Token)) {
 			r.Failf(Orphans, "lease %x carried both %v and %v", rec.lease, prev.Grant, rec.Grant)
 		}
 		latest[rec.lease] = rec
 
-		wanted := max(believed[rec.Grant], f.lastCallFor(rec))
-		if rec.grant == nil {
+		wanted, req := max(believed[rec.Grant], f.lastCallFor(rec)), request{rec.lease, rec.Name, rec.Holder}
+		if rec.grant != nil {
+			original[req] = wanted
+		} else {
 			r.Strays++
+			wanted = max(wanted, original[req])
 			if wanted == 0 {
 				r.Failf(Orphans, "nobody asked for %v", rec.Grant)
 			}
