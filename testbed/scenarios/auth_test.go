@@ -20,6 +20,18 @@ const (
 	password = "not a secret"
 )
 
+// cheapLogins keeps a scenario from testing the machine's speed at bcrypt. At the default cost, members that share two
+// cores with five other clusters fall behind a burst of logins, and then starve those clusters too.
+const cheapLogins = "--bcrypt-cost=4"
+
+// withLogins completes the settings of a cluster whose clients log in. Only the figures need the default cost.
+func withLogins(cfg cluster.Config) cluster.Config {
+	if !*printFigures {
+		cfg.Flags = append(cfg.Flags, cheapLogins)
+	}
+	return cfg
+}
+
 // enableAuth gives user the one permission that the manual asks for.
 func (b *bed) enableAuth() {
 	b.Helper()
@@ -66,7 +78,7 @@ func (b *bed) count(metric, label string, members ...int) (n int) {
 }
 
 func TestPrefixPermissionIsEnoughAndNeeded(t *testing.T) {
-	onEachVersion(t, cluster.Config{Members: 1}, func(b *bed) {
+	onEachVersion(t, withLogins(cluster.Config{Members: 1}), func(b *bed) {
 		b.enablePassword()
 		useWholeAPI(b, b.config())
 		useManyCallers(b, b.config())
@@ -85,13 +97,15 @@ func TestPrefixPermissionIsEnoughAndNeeded(t *testing.T) {
 }
 
 func TestPasswordCostsNoLoginForEachRenewal(t *testing.T) {
-	onEachVersion(t, cluster.Config{}, func(b *bed) { holdWithPassword(b, "Simple token of 5 min", defaultTTL, false) })
+	onEachVersion(t, withLogins(cluster.Config{}), func(b *bed) {
+		holdWithPassword(b, "Simple token of 5 min", defaultTTL, false)
+	})
 }
 
 // Leaving a frozen member takes a new stream, and so a login, which needs a leader and may meet that member too. Here
 // logins are cheap: 40 clients of each of several clusters would otherwise test the machine's speed at bcrypt.
 func TestFrozenLeaderCostsNoLockWithAPassword(t *testing.T) {
-	onEachVersion(t, cluster.Config{Flags: []string{"--bcrypt-cost=4"}}, func(b *bed) {
+	onEachVersion(t, cluster.Config{Flags: []string{cheapLogins}}, func(b *bed) {
 		freezeLeaderWithPassword(b, "Password at bcrypt cost 4, leader frozen")
 	})
 }
@@ -115,7 +129,7 @@ func freezeLeaderWithPassword(b *bed, name string) {
 // A simple token expires only when unused. The locks' renewals are spread over as long as their acquires took, and at
 // the default TTL that can leave no gap.
 func TestExpiringSimpleTokenCostsNoLock(t *testing.T) {
-	onEachVersion(t, cluster.Config{Flags: []string{"--auth-token-ttl=1"}}, func(b *bed) {
+	onEachVersion(t, withLogins(cluster.Config{Flags: []string{"--auth-token-ttl=1"}}), func(b *bed) {
 		holdWithPassword(b, "Simple token of 1 s", 2*defaultTTL, true)
 	})
 }
@@ -123,7 +137,7 @@ func TestExpiringSimpleTokenCostsNoLock(t *testing.T) {
 func TestExpiringJWTCostsNoLock(t *testing.T) {
 	keys := newAuthority(t)
 	flag := "--auth-token=jwt,sign-method=ES256,ttl=5s,priv-key=" + keys.issue(t, "jwt").keyFile
-	onEachVersion(t, cluster.Config{Flags: []string{flag}}, func(b *bed) {
+	onEachVersion(t, withLogins(cluster.Config{Flags: []string{flag}}), func(b *bed) {
 		holdWithPassword(b, "JWT of 5 s", defaultTTL, true)
 	})
 }
@@ -142,15 +156,22 @@ func holdWithPassword(b *bed, kind string, ttl time.Duration, tokensExpire bool)
 	held := b.acquireMany(locks, "held", 1000)
 	b.eventually("every lock is renewed", func() bool { return renewals.Load() >= int64(len(held)) })
 
-	refusedBefore, loginsBefore, renewalsBefore := b.refusedTokens(), b.logins(0, 1, 2), renewals.Load()
-	b.keep(ttl+2*time.Second, held...)
-	logins, renewed := b.logins(0, 1, 2)-loginsBefore, renewals.Load()-renewalsBefore
-	b.report(kind+": logins for the renewals of 1,000 locks", "%d for %d", logins, renewed)
 	// A new stream logs in, and a slow answer or an expired token makes one. That is a cost for each Client, not lock.
-	if int64(logins) > renewed/50 {
+	// On a busy machine slow answers add logins, which also replace tokens before they expire. So the locks are kept
+	// for further leases until both things have shown: a login for each renewal would be there in all of them.
+	var logins, renewed int
+	refused, expired, few := b.refusedTokens(), !tokensExpire, false
+	for n := 0; n < 4 && (!expired || !few); n++ {
+		loginsBefore, renewalsBefore := b.logins(0, 1, 2), renewals.Load()
+		b.keep(ttl+2*time.Second, held...)
+		logins, renewed = b.logins(0, 1, 2)-loginsBefore, int(renewals.Load()-renewalsBefore)
+		b.report(kind+": logins for the renewals of 1,000 locks", "%d for %d", logins, renewed)
+		expired, few = expired || b.refusedTokens() > refused, few || logins <= renewed/50
+	}
+	if !few {
 		b.Errorf("%d logins for %d renewals", logins, renewed)
 	}
-	if tokensExpire && b.refusedTokens() == refusedBefore {
+	if !expired {
 		b.Error("no token expired, so nothing was tested")
 	}
 	b.release(held...)
