@@ -133,24 +133,35 @@ func TestMustHoldPartitionedLeaderCostsNoLockAndUnderFiveSeconds(t *testing.T) {
 // oneElection is the longest that etcd takes to elect a leader at the first try: twice its timeout, and the vote.
 const oneElection = 2200 * time.Millisecond
 
-// run repeats a trial, once, if etcd needed several tries to elect a leader and the acquires missed their time. No
-// client can hurry a split vote. A lost lock or an error fails the test in either trial.
+// A timing is how long the slowest acquire of a trial took, and what it had to wait for that no client can hurry.
+type timing struct{ slowest, election, stalled time.Duration }
+
+// run repeats a trial, twice at most, if the acquires missed their time because etcd needed several tries to elect a
+// leader, or by less than the machine stood still. A lost lock or an error fails the test in any trial.
 func (f memberFault) run(b *bed, c contender) {
-	slowest, election := f.trial(b, c)
-	if c.asserted && slowest >= f.slowest && f.leader && election > oneElection {
-		b.report(f.name+": a trial repeated after a slow election", "%s, election %s", seconds(slowest), seconds(election))
+	t := f.trial(b, c)
+	if !c.asserted {
+		return
+	}
+	for range 2 {
+		splitVote := f.leader && t.election > oneElection
+		if t.slowest < f.slowest || !splitVote && t.slowest-t.stalled >= f.slowest {
+			break
+		}
+		b.report(f.name+": a trial repeated", "%s, election %s, machine stalled %s",
+			seconds(t.slowest), seconds(t.election), seconds(t.stalled))
 		again := newBed(b.T, b.cfg)
 		if b.login {
 			again.enablePassword()
 		}
-		slowest, _ = f.trial(again, c)
+		t = f.trial(again, c)
 	}
-	if c.asserted && slowest >= f.slowest {
-		b.Errorf("the slowest acquire took %v, want under %v", slowest, f.slowest)
+	if t.slowest >= f.slowest {
+		b.Errorf("the slowest acquire took %v, want under %v", t.slowest, f.slowest)
 	}
 }
 
-func (f memberFault) trial(b *bed, c contender) (slowest, election time.Duration) {
+func (f memberFault) trial(b *bed, c contender) timing {
 	acquirers := c.users(b, b.config(), attemptTimeout)
 	holds := holdAll(b, c.users(b, b.config(), attemptTimeout))
 	time.Sleep(defaultTTL / 3) // everyone has renewed, and so has a stream to some member
@@ -161,6 +172,8 @@ func (f memberFault) trial(b *bed, c contender) (slowest, election time.Duration
 	witness := b.connectTo((victim + 1) % 3)
 
 	var load acquireLoad
+	stalled := meterStalls()
+	defer stalled()
 	stop := load.start(b.ctx, acquirers)
 	defer stop()
 	b.eventually("the acquirers are warm", func() bool { return load.acquires.Load() >= 2*holders })
@@ -172,9 +185,10 @@ func (f memberFault) trial(b *bed, c contender) (slowest, election time.Duration
 	b.must(f.inject(b.cluster, victim))
 	began := time.Now()
 	b.leader()
-	election = time.Since(began)
+	election := time.Since(began)
 	time.Sleep(5*time.Second - election)
 	stop()
+	t := timing{load.slowest, election, stalled()}
 	// A new leader starts every lease afresh, so an unrenewed one shows only a whole TTL after the election.
 	time.Sleep(time.Until(began.Add(election + pastTheLease + time.Second)))
 
@@ -186,7 +200,7 @@ func (f memberFault) trial(b *bed, c contender) (slowest, election time.Duration
 	}
 	if !c.asserted {
 		b.report(f.name+": attempts that failed or timed out", "%d", load.failures)
-		return load.slowest, election
+		return t
 	}
 	if f.leader {
 		b.report(f.name+": etcd's election", "%s", seconds(election))
@@ -195,7 +209,7 @@ func (f memberFault) trial(b *bed, c contender) (slowest, election time.Duration
 		b.Errorf("%d locks were lost", lost)
 	}
 	b.must(load.err)
-	return load.slowest, election
+	return t
 }
 
 // acquireLoad has users take and release free locks, each about four times a second.

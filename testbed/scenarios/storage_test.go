@@ -24,6 +24,11 @@ func TestFullQuotaStopsGrantsAlone(t *testing.T) {
 			_, err = operator.Put(b.ctx, "ballast", strings.Repeat("x", 256<<10))
 		}
 		b.wantError("filling etcd", err, rpctypes.ErrNoSpace)
+		b.eventually("the alarm is raised", func() bool { // until then, a small write may still fit
+			raised, err := operator.AlarmList(b.ctx)
+			b.must(err)
+			return len(raised.Alarms) > 0
+		})
 
 		for _, client := range []*etcdlock.Client{locks, b.locks()} {
 			began := time.Now()
