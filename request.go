@@ -79,8 +79,6 @@ func ask[T any](ctx context.Context, c *Client, began int64, attempt func(contex
 			switch running--; {
 			case c.noteAnswer(r.sent, r.err):
 				return r.value, r.err
-			case c.etcd.Ctx().Err() != nil:
-				return none, fmt.Errorf("etcd's %w", ErrClosed)
 			case ctx.Err() == nil:
 				failure = fmt.Errorf("%w: %s", ErrUnavailable, r.err.Error()) // Not wrapped: it may be a context's.
 			}
@@ -92,6 +90,8 @@ func ask[T any](ctx context.Context, c *Client, began int64, attempt func(contex
 				start()
 			}
 			next.Reset(jitter(c.patience()))
+		case <-c.etcd.Ctx().Done(): // A closed etcd client goes on retrying for seconds.
+			return none, fmt.Errorf("etcd's %w", ErrClosed)
 		case <-ctx.Done():
 			return none, failure
 		}

@@ -61,8 +61,8 @@ func TestStaysInsideANamespace(t *testing.T) {
 }
 
 // withAuth starts a cluster whose user "app" may use only the keys that begin with prefix.
-func withAuth(t *testing.T, prefix string) (cluster *etcdtest.Cluster, login func(*clientv3.Config)) {
-	cluster = etcdtest.New(t, etcdtest.WithConfig(func(cfg *embed.Config) { cfg.BcryptCost, cfg.AuthTokenTTL = 4, 1 }))
+func withAuth(t *testing.T, prefix string, opts ...etcdtest.Option) (cluster *etcdtest.Cluster, login func(*clientv3.Config)) {
+	cluster = etcdtest.New(t, append(opts, etcdtest.WithConfig(func(cfg *embed.Config) { cfg.BcryptCost = 4 }))...)
 	etcd, ctx := cluster.Client(), t.Context()
 	for _, user := range []string{"root", "app"} {
 		_, err1 := etcd.UserAdd(ctx, user, "secret")
@@ -88,8 +88,8 @@ func TestWorksAsAUserLimitedToThePrefix(t *testing.T) {
 
 func TestEverythingGoesOnWhenTheAuthTokenExpires(t *testing.T) {
 	t.Parallel()
-	cluster, login := withAuth(t, "/app/")
 	// The token lasts a second from its last use, so it has expired by each renewal.
+	cluster, login := withAuth(t, "/app/", etcdtest.WithConfig(func(cfg *embed.Config) { cfg.AuthTokenTTL = 1 }))
 	r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app"}, login)
 	lock := r.lock("x")
 	r.awaitEvents(etcdlock.EventRenewed, 1)

@@ -128,6 +128,18 @@ func TestRequestGivesUpAfterFiveSecondsOrOnALastingError(t *testing.T) {
 	})
 }
 
+func TestRequestEndsAtOnceWhenTheEtcdClientIsClosed(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, c *Client) {
+		began := time.Now()
+		time.AfterFunc(time.Second, func() { _ = c.etcd.Close() })
+		_, err := ask(t.Context(), c, c.clock(), func(ctx context.Context) (bool, error) { return sleep(ctx, time.Hour), ctx.Err() })
+		took(t, "the request", began, time.Second, time.Second)
+		if !errors.Is(err, ErrClosed) {
+			t.Fatal(err)
+		}
+	})
+}
+
 func TestLoneCallGoesAtOnceAndACallerWhoLeavesFailsNoOther(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, c *Client) {
 		const roundTrip = 10 * time.Millisecond
