@@ -8,10 +8,12 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"runtime/debug"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -29,6 +31,12 @@ func TestMain(m *testing.M) {
 	// These tests spend their time waiting for leases, so the number of cores is the wrong default.
 	if err := flag.Set("test.parallel", "8"); err != nil {
 		panic(err)
+	}
+	// Under nohup, or a script's "&", these are ignored, and every job would inherit that. It does not inherit a handler.
+	for _, sig := range []os.Signal{syscall.SIGHUP, syscall.SIGINT} {
+		if signal.Ignored(sig) {
+			signal.Notify(make(chan os.Signal, 1), sig)
+		}
 	}
 	code, err := runTests(m)
 	if err == nil && code == 0 {
