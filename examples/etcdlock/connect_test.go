@@ -51,7 +51,7 @@ func TestAWaitThatEndsInAnOutageIsNotReportedAsHeld(t *testing.T) {
 	t.Parallel()
 	c, link := newConsole(t), cluster.Link()
 	rival(t, c.name)
-	c.do("etcdlock run --endpoints "+link.Endpoints()[0]+" -w 3 -E 0 $N true\n", "waiting for")
+	c.do("etcdlock run --endpoints "+link.Endpoints()[0]+" -w 6 -E 0 $N true\n", "waiting for")
 	link.Cut()
 	c.do("", prompt)
 	c.wantCode("69")

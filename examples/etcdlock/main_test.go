@@ -29,7 +29,7 @@ var (
 
 func TestMain(m *testing.M) {
 	// These tests spend their time waiting for leases, so the number of cores is the wrong default.
-	if err := flag.Set("test.parallel", "8"); err != nil {
+	if err := flag.Set("test.parallel", "12"); err != nil {
 		panic(err)
 	}
 	// Under nohup, or a script's "&", these are ignored, and every job would inherit that. It does not inherit a handler.
@@ -81,6 +81,10 @@ func environment(endpoints []string) []string {
 
 // patient is an upper bound for what should take moments.
 const patient = 30 * time.Second
+
+// lapsingTTL is for a lease that has to run out. The guard has a tenth of it in which to kill the job, and the job has
+// 2 s in which to answer TERM, so either can stand a pause of a second.
+const lapsingTTL = "12"
 
 func patiently(t *testing.T) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), patient)

@@ -40,7 +40,7 @@ func TestTheJobIsWarnedAndDeadBeforeARivalHasTheLock(t *testing.T) {
 		t.Run(fault, func(t *testing.T) {
 			t.Parallel()
 			name, link := unique("fault"), cluster.Link()
-			p := start(t, link.Endpoints(), "run", "--ttl", "4", name, "sh", "-c", stubborn)
+			p := start(t, link.Endpoints(), "run", "--ttl", lapsingTTL, name, "sh", "-c", stubborn)
 			job, child := p.pid(), p.pid()
 			test.inject(scene{p, job, link.Cut})
 			rival(t, name, job, child)
@@ -75,7 +75,7 @@ func TestKillingTheGuardKillsTheJob(t *testing.T) {
 	t.Parallel()
 	name := unique("guard")
 	// The trap answers only after the guard has told the wrapper which group the job is.
-	p := start(t, cluster.Endpoints(), "run", "--ttl", "3", name, "sh", "-c", "trap 'echo $PPID' WINCH;"+stubborn)
+	p := start(t, cluster.Endpoints(), "run", "--ttl", lapsingTTL, name, "sh", "-c", "trap 'echo $PPID' WINCH;"+stubborn)
 	job, child := p.pid(), p.pid()
 	p.signal(syscall.SIGWINCH)
 	kill(p.pid(), syscall.SIGKILL)
@@ -86,7 +86,7 @@ func TestKillingTheGuardKillsTheJob(t *testing.T) {
 func TestAStoppedGuardStillStopsTheJob(t *testing.T) {
 	t.Parallel()
 	name, link := unique("guard"), cluster.Link()
-	p := start(t, link.Endpoints(), "run", "--ttl", "4", name, "sh", "-c", "echo $PPID;"+stubborn)
+	p := start(t, link.Endpoints(), "run", "--ttl", lapsingTTL, name, "sh", "-c", "echo $PPID;"+stubborn)
 	guard, job, child := p.pid(), p.pid(), p.pid()
 	link.Cut()
 	kill(guard, syscall.SIGSTOP)
@@ -105,15 +105,15 @@ func TestALockThatIsTakenAwayStopsTheJobAtOnce(t *testing.T) {
 	t.Parallel()
 	name := unique("taken")
 	// With this lease, neither a renewal nor the deadline comes during the test.
-	p := start(t, cluster.Endpoints(), "run", "--ttl", "10m", "--kill-after", "1", name, "sh", "-c", stubborn)
+	p := start(t, cluster.Endpoints(), "run", "--ttl", "10m", "--kill-after", "3", name, "sh", "-c", stubborn)
 	p.pid()
 	p.pid()
 	began := time.Now()
 	takeAway(t, name)
 	p.wantLine("TERM")
 	p.wantExit(exitLost, name)
-	if took := time.Since(began); took < time.Second {
-		t.Errorf("KILL came after %v; want 1s", took)
+	if took := time.Since(began); took < 3*time.Second {
+		t.Errorf("KILL came after %v; want 3s", took)
 	}
 	if !p.allGone() {
 		t.Error("the job outlived the wrapper")
@@ -136,9 +136,10 @@ func TestAJobThatEndsBeforeTheNewsStillExitsLost(t *testing.T) {
 	}
 }
 
+// This lease has little time to spare, so the test runs alone, and the long job gives none of it to --kill-after.
 func TestAHealthyJobOutlivesTheShortestLease(t *testing.T) {
-	t.Parallel()
-	start(t, cluster.Endpoints(), "run", "--ttl", "2", unique("healthy"), "sleep", "4").wantExit(0, "")
+	start(t, cluster.Endpoints(), "run", "--ttl", "2", unique("healthy"), "true").wantExit(0, "")
+	start(t, cluster.Endpoints(), "run", "--ttl", "2", "--kill-after", "0", unique("healthy"), "sleep", "3").wantExit(0, "")
 }
 
 func TestAJobSurvivesAShortOutage(t *testing.T) {
@@ -193,7 +194,7 @@ func TestWorkInAnotherSessionIsStoppedWhenTheLockIsLost(t *testing.T) {
 		t.Run(sig.String(), func(t *testing.T) {
 			t.Parallel()
 			name := unique("session")
-			p := start(t, cluster.Endpoints(), "run", "--ttl", "4", name, "setsid", "-w", "sh", "-c", stubborn)
+			p := start(t, cluster.Endpoints(), "run", "--ttl", lapsingTTL, name, "setsid", "-w", "sh", "-c", stubborn)
 			job, child := p.pid(), p.pid()
 			p.signal(sig)
 			rival(t, name, job, child)

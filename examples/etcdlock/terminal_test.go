@@ -184,7 +184,7 @@ func TestABackgroundJobLeavesTheTerminalAloneUntilFg(t *testing.T) {
 func TestASuspendedJobIsDeadBeforeARivalHasTheLock(t *testing.T) {
 	t.Parallel()
 	c := newConsole(t)
-	job := c.launch(`etcdlock run --ttl 4 $N sh -c 'trap "" TERM; echo pid=$$; exec sleep 60'`)
+	job := c.launch(`etcdlock run --ttl ` + lapsingTTL + ` $N sh -c 'trap "" TERM; echo pid=$$; exec sleep 60'`)
 	c.do(ctrlZ, "Stopped.*"+prompt)
 	rival(t, c.name, job)
 	c.do("fg\n", "etcdlock: [^\n]*lost.*"+prompt)
