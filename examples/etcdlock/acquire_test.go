@@ -48,5 +48,10 @@ func TestARepeatedReleaseFailsOnASlowLinkToo(t *testing.T) {
 	release := []string{"release", "--holder", "rival", name, rival(t, name).Token().String()}
 	link.Delay(400 * time.Millisecond)
 	start(t, link.Endpoints(), release...).wantExit(0, "")
-	start(t, link.Endpoints(), release...).wantExit(exitLost, "lost")
+	link.Heal()
+	link.HoldRequests()
+	again := start(t, link.Endpoints(), release...)
+	link.WaitCaught(2)
+	answerSlowly(link)
+	again.wantExit(exitLost, "lost")
 }

@@ -20,6 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/etcdtest"
 )
 
 var oneLine = regexp.MustCompile(`\Aetcdlock: [^\n]+\n\z`)
@@ -141,6 +142,14 @@ func processState(pid int) string {
 func (p *invocation) allGone() bool {
 	n, err := unix.Poll([]unix.PollFd{{Fd: int32(p.pulse.Fd()), Events: unix.POLLIN}}, 0)
 	return err == nil && n == 1
+}
+
+// answerSlowly heals a link once a release that is stuck in it has been sent several times. A release that finds no
+// record reports a loss only if its other copies are answered within as long again as the first took. That is now over a
+// second, and they need a moment. Under Link.Delay the last of them may have only 300 ms to spare.
+func answerSlowly(link *etcdtest.Link) {
+	time.Sleep(1200 * time.Millisecond)
+	link.Heal()
 }
 
 func newClient(t *testing.T) *etcdlock.Client {

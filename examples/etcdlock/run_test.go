@@ -122,17 +122,26 @@ func TestALockThatIsTakenAwayStopsTheJobAtOnce(t *testing.T) {
 
 func TestAJobThatEndsBeforeTheNewsStillExitsLost(t *testing.T) {
 	t.Parallel()
-	for _, delay := range []time.Duration{0, 400 * time.Millisecond} {
-		for _, atLeast := range []string{"0", "1h"} {
-			t.Run(fmt.Sprint(delay, " ", atLeast), func(t *testing.T) {
-				t.Parallel()
-				link := cluster.Link()
-				link.Delay(delay)
-				start(t, link.Endpoints(), "run", "--at-least", atLeast, unique("news"), "sh", "-c",
-					`exec etcdlock release --endpoints "$0" --force "$ETCDLOCK_NAME" "$ETCDLOCK_TOKEN"`,
-					cluster.Endpoints()[0]).wantExit(exitLost, "lost")
-			})
-		}
+	for _, atLeast := range []string{"0", "1h"} {
+		t.Run("a fast link "+atLeast, func(t *testing.T) {
+			t.Parallel()
+			start(t, cluster.Endpoints(), "run", "--at-least", atLeast, unique("news"), "sh", "-c",
+				`exec etcdlock release --force "$ETCDLOCK_NAME" "$ETCDLOCK_TOKEN"`).wantExit(exitLost, "lost")
+		})
+		t.Run("a slow link "+atLeast, func(t *testing.T) {
+			t.Parallel()
+			name, link := unique("news"), cluster.Link()
+			p := start(t, link.Endpoints(), "run", "--ttl", "10m", "--at-least", atLeast, name,
+				"sh", "-c", "echo $$; kill -STOP $$")
+			job := p.pid()
+			eventually(t, "the job to stop", func() bool { return stopped(job) })
+			link.Cut()
+			takeAway(t, name)
+			kill(job, syscall.SIGCONT)
+			eventually(t, "the job to end", func() bool { return !running(job) })
+			answerSlowly(link)
+			p.wantExit(exitLost, "lost")
+		})
 	}
 }
 
