@@ -133,8 +133,8 @@ func TestAPasswordWorksAndIsNeverPrinted(t *testing.T) {
 		env := append(environment(secured.Endpoints()), strings.Fields(test.env)...)
 		p := startCommand(t, env, binary, strings.Fields("run "+test.flags+" x true")...)
 		p.wantExit(test.code, test.pattern)
-		if strings.Contains(p.stderr.String(), "hunter2") {
-			t.Errorf("%+v printed the password: %s", test, &p.stderr)
+		if strings.Contains(p.stderr(), "hunter2") {
+			t.Errorf("%+v printed the password: %s", test, p.stderr())
 		}
 	}
 

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
@@ -35,7 +36,7 @@ type invocation struct {
 	cmd    *exec.Cmd
 	stdout *os.File
 	lines  *bufio.Reader
-	stderr bytes.Buffer
+	errors string // the file that is its stderr
 	exited chan struct{}
 	pulse  *os.File // its other end is descriptor 3 of the wrapper, the guard and every process of the job
 }
@@ -53,12 +54,15 @@ func startCommand(t *testing.T, env []string, path string, args ...string) *invo
 	pulse, pulseEnd, err := os.Pipe()
 	check(t, err)
 	defer pulseEnd.Close()
+	// With a pipe, the wrapper's exit could be seen only after the job's, or after a timeout that may cut the text short.
+	stderr, err := os.Create(filepath.Join(t.TempDir(), "stderr"))
+	check(t, err)
+	defer stderr.Close()
 
 	p := &invocation{t: t, cmd: exec.Command(path, args...), stdout: stdout, lines: bufio.NewReader(stdout),
-		exited: make(chan struct{}), pulse: pulse}
-	p.cmd.Env, p.cmd.Stdout, p.cmd.Stderr, p.cmd.ExtraFiles = env, stdoutEnd, &p.stderr, []*os.File{pulseEnd}
+		errors: stderr.Name(), exited: make(chan struct{}), pulse: pulse}
+	p.cmd.Env, p.cmd.Stdout, p.cmd.Stderr, p.cmd.ExtraFiles = env, stdoutEnd, stderr, []*os.File{pulseEnd}
 	p.cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true} // away from the developer's terminal
-	p.cmd.WaitDelay = time.Second
 	check(t, p.cmd.Start())
 	go func() {
 		defer close(p.exited)
@@ -83,7 +87,7 @@ func (p *invocation) line() string {
 	check(p.t, p.stdout.SetReadDeadline(time.Now().Add(patient)))
 	line, err := p.lines.ReadString('\n')
 	if err != nil {
-		p.t.Fatalf("no line from the job: %v; exit %d with %q", err, p.wait(), &p.stderr)
+		p.t.Fatalf("no line from the job: %v; exit %d with %q", err, p.wait(), p.stderr())
 	}
 	return strings.TrimSuffix(line, "\n")
 }
@@ -112,10 +116,17 @@ func (p *invocation) wait() int {
 	return p.cmd.ProcessState.ExitCode()
 }
 
+func (p *invocation) stderr() string {
+	p.t.Helper()
+	text, err := os.ReadFile(p.errors)
+	check(p.t, err)
+	return string(text)
+}
+
 // wantExit wants one line on stderr that matches the pattern, or no line if the pattern is empty.
 func (p *invocation) wantExit(code int, pattern string) {
 	p.t.Helper()
-	got, stderr := p.wait(), p.stderr.String()
+	got, stderr := p.wait(), p.stderr()
 	if got != code || pattern == "" && stderr != "" ||
 		pattern != "" && (!oneLine.MatchString(stderr) || !regexp.MustCompile(pattern).MatchString(stderr)) {
 		p.t.Fatalf("exit %d with %q; want %d with %q", got, stderr, code, pattern)
@@ -125,7 +136,7 @@ func (p *invocation) wantExit(code int, pattern string) {
 // running reports whether the process exists and is no zombie. Signal 0 could not tell those apart.
 func running(pid int) bool {
 	state := processState(pid)
-	return state != "" && state[0] != 'Z'
+	return state != "" && state[0] != 'Z' && state[0] != 'X' // X: it is being reaped
 }
 
 func stopped(pid int) bool { return strings.HasPrefix(processState(pid), "T") }

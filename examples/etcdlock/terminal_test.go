@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/creack/pty"
@@ -38,7 +39,9 @@ func newConsole(t *testing.T) *console {
 	var err error
 	c.pty, err = pty.Start(shell)
 	check(t, err)
+	var hungUp atomic.Bool
 	go func() {
+		defer hungUp.Store(true)
 		for buffer := make([]byte, 4096); ; {
 			n, err := c.pty.Read(buffer)
 			if err != nil {
@@ -57,6 +60,8 @@ func newConsole(t *testing.T) *console {
 			t.Logf("the screen:\n%s", c.screen)
 		}
 		c.mu.Unlock()
+		// Close does not end a Read of a terminal, so the leak check would race with the last process on it.
+		eventually(t, "the terminal's processes to end", hungUp.Load)
 	})
 	c.do("", prompt)
 	return c
@@ -160,8 +165,9 @@ func TestTheCallerGetsTheTerminalBack(t *testing.T) {
 func TestAPagerKeepsTheTerminal(t *testing.T) {
 	t.Parallel()
 	c := newConsole(t)
+	// Without its exec, Ctrl-Z could catch the pager in vfork, where the child stops and the parent never does.
 	job := c.launch(`etcdlock run --ttl 1m $N sh -c 'echo pid=$$; exec sleep 60' | ` +
-		`sh -c 'head -1; read line </dev/tty; echo "got:$line"; cat'`)
+		`sh -c 'head -1; read line </dev/tty; echo "got:$line"; exec cat'`)
 	c.do("one\n", "got:one")
 	c.do(ctrlZ, "Stopped.*"+prompt)
 	eventually(t, "the job to stop", func() bool { return stopped(job) })
