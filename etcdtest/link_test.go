@@ -26,8 +26,12 @@ func newLink(t *testing.T, opts ...etcdtest.Option) (*etcdtest.Cluster, *etcdtes
 
 func wantHang(t *testing.T, etcd *clientv3.Client) {
 	t.Helper()
-	if _, err := etcd.Put(within(t, moment), "hang", "v"); !errors.Is(err, context.DeadlineExceeded) {
-		t.Fatalf("Put returned %v; want it to hang until its deadline", err)
+	// A deadline would travel with the call, and after a pause the far end's timer can be the first to act on it.
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	time.AfterFunc(moment, cancel)
+	if _, err := etcd.Put(ctx, "hang", "v"); !errors.Is(err, context.Canceled) {
+		t.Fatalf("Put returned %v; want it to hang until it is cancelled", err)
 	}
 }
 
