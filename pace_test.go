@@ -133,6 +133,27 @@ func TestOwnReleaseWakesTheLineWithoutAWatch(t *testing.T) {
 	})
 }
 
+// On real time a pause could make the head's request overdue, and so its outcome an outage.
+func TestAllInALineShareTheHeadsOutcome(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, c *Client) {
+		stockLeases(c)
+		c.grants.send = func(context.Context, []*change) ([]outcome, error) { return refused, nil }
+		var wg sync.WaitGroup
+		for i := range 50 {
+			wg.Go(func() {
+				ctx, cancel := context.WithTimeout(t.Context(), time.Second-time.Duration(i)*time.Millisecond) // The head stays longest.
+				defer cancel()
+				_, err := c.await(ctx, &claim{name: "x"})
+				if held, ok := errors.AsType[*HeldError](err); !ok || held.Token != 7 {
+					t.Errorf("caller %d got %v", i, err)
+				}
+			})
+			synctest.Wait()
+		}
+		wg.Wait()
+	})
+}
+
 // Each caller reaches the head with 20 ms left, which is less than any poll.
 func TestLineOfHurriedCallersDoesNotLiveOnAnOldRefusal(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, c *Client) {

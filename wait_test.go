@@ -65,16 +65,14 @@ func TestWaiterWhoseLeaseDiesIsGrantedALiveOne(t *testing.T) {
 	equal(t, "the lease's life", r.alive(r.leaseOf("x")), true)
 }
 
-func TestOnlyTheHeadOfALineAsksAndAllShareItsOutcome(t *testing.T) {
+func TestOnlyTheHeadOfALineAsks(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{})
 	first := r.rival().lock("x")
 	head := r.acquireLater(within(t, soon), "x")
 	r.awaitEvents(etcdlock.EventRefused, 1)
 	for _, err := range together(50, func(int) error { _, err := r.Acquire(briefly(), "x"); return err }) {
-		isError(t, err, context.DeadlineExceeded, etcdlock.ErrHeld)
-		held, _ := errors.AsType[*etcdlock.HeldError](err)
-		equal(t, "the token in the way", held.Token, first.Token())
+		equal(t, "a caller's running out of time", errors.Is(err, context.DeadlineExceeded), true)
 	}
 	equal(t, "the callers that etcd refused", len(r.reported(etcdlock.EventRefused)), 1)
 	_, err := r.TryAcquire(t.Context(), "x") // It joins no line.
@@ -82,6 +80,17 @@ func TestOnlyTheHeadOfALineAsksAndAllShareItsOutcome(t *testing.T) {
 	noError(t, first.Release(t.Context()))
 	_, err = head()
 	noError(t, err)
+}
+
+func TestAcquireThatIsCutShortNamesTheGrantInItsWay(t *testing.T) {
+	t.Parallel()
+	ctx, cancel := context.WithCancel(t.Context())
+	r := newRig(t, etcdlock.Config{OnEvent: func(etcdlock.Event) { cancel() }})
+	first := r.rival().lock("x")
+	_, err := r.Acquire(ctx, "x")
+	isError(t, err, context.Canceled, etcdlock.ErrHeld)
+	held, _ := errors.AsType[*etcdlock.HeldError](err)
+	equal(t, "the token in the way", held.Token, first.Token())
 }
 
 func TestOutageIsReportedOnTimeAndNeverAsHeld(t *testing.T) {
