@@ -45,7 +45,7 @@ func watch(t *testing.T, etcd *clientv3.Client, key string) clientv3.WatchChan {
 }
 
 func TestHealthyLinkPassesValuesErrorsAndMetadata(t *testing.T) {
-	cluster, link := newLink(t)
+	cluster, link := newLink(t, etcdtest.WithConfig(cheapPasswords))
 	put(t, link.Client(), "k", "v")
 	wantValue(t, link.Client(), "k", "v")
 	if _, err := link.Client().Revoke(patient(t), 42); !errors.Is(err, rpctypes.ErrLeaseNotFound) {
