@@ -96,12 +96,6 @@ func TestPrefixPermissionIsEnoughAndNeeded(t *testing.T) {
 	})
 }
 
-func TestPasswordCostsNoLoginForEachRenewal(t *testing.T) {
-	onEachVersion(t, withLogins(cluster.Config{}), func(b *bed) {
-		holdWithPassword(b, "Simple token of 5 min", defaultTTL, false)
-	})
-}
-
 // Leaving a frozen member takes a new stream, and so a login, which needs a leader and may meet that member too. Here
 // logins are cheap: 40 clients of each of several clusters would otherwise test the machine's speed at bcrypt.
 func TestFrozenLeaderCostsNoLockWithAPassword(t *testing.T) {
@@ -126,20 +120,29 @@ func freezeLeaderWithPassword(b *bed, name string) {
 	memberFault{name, true, (*cluster.Cluster).Freeze, 5 * time.Second}.run(b, ours)
 }
 
-// A simple token expires only when unused. The locks' renewals are spread over as long as their acquires took, and at
-// the default TTL that can leave no gap.
-func TestExpiringSimpleTokenCostsNoLock(t *testing.T) {
-	onEachVersion(t, withLogins(cluster.Config{Flags: []string{"--auth-token-ttl=1"}}), func(b *bed) {
-		holdWithPassword(b, "Simple token of 1 s", 2*defaultTTL, true)
-	})
-}
-
-func TestExpiringJWTCostsNoLock(t *testing.T) {
-	keys := newAuthority(t)
-	flag := "--auth-token=jwt,sign-method=ES256,ttl=5s,priv-key=" + keys.issue(t, "jwt").keyFile
-	onEachVersion(t, withLogins(cluster.Config{Flags: []string{flag}}), func(b *bed) {
-		holdWithPassword(b, "JWT of 5 s", defaultTTL, true)
-	})
+// These run one after another, beside the other scenarios. Six clusters that each renew 1,000 locks are more than a
+// small machine can carry.
+func TestPasswordCostsNoLockAndNoLoginForEachRenewal(t *testing.T) {
+	t.Parallel()
+	jwt := "--auth-token=jwt,sign-method=ES256,ttl=5s,priv-key=" + newAuthority(t).issue(t, "jwt").keyFile
+	for _, c := range []struct {
+		kind, flag   string
+		ttl          time.Duration
+		tokensExpire bool
+	}{
+		{"Simple token of 5 min", "--auth-token-ttl=300", defaultTTL, false},
+		// A simple token expires only when unused. The locks' renewals are spread over as long as their acquires took,
+		// and at the default TTL that can leave no gap.
+		{"Simple token of 1 s", "--auth-token-ttl=1", 2 * defaultTTL, true},
+		{"JWT of 5 s", jwt, defaultTTL, true},
+	} {
+		for _, version := range cluster.Versions() {
+			t.Run(c.kind+"/"+string(version), func(t *testing.T) {
+				b := newBed(t, withLogins(cluster.Config{Version: version, Flags: []string{c.flag}}))
+				holdWithPassword(b, c.kind, c.ttl, c.tokensExpire)
+			})
+		}
+	}
 }
 
 // holdWithPassword holds 1,000 locks past their TTL.
