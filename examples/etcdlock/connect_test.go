@@ -51,7 +51,8 @@ func TestAWaitThatEndsInAnOutageIsNotReportedAsHeld(t *testing.T) {
 	t.Parallel()
 	c, link := newConsole(t), cluster.Link()
 	rival(t, c.name)
-	c.do("etcdlock run --endpoints "+link.Endpoints()[0]+" -w 6 -E 0 $N true\n", "waiting for")
+	// The wait ends before any request has had its 5 s.
+	c.do("etcdlock run --endpoints "+link.Endpoints()[0]+" -w 5 -E 0 $N true\n", "waiting for")
 	link.Cut()
 	c.do("", prompt)
 	c.wantCode("69")

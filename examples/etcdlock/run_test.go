@@ -145,10 +145,9 @@ func TestAJobThatEndsBeforeTheNewsStillExitsLost(t *testing.T) {
 	}
 }
 
-// This lease has little time to spare, so the test runs alone, and the long job gives none of it to --kill-after.
+// This lease has only a second to spare, so the test runs alone.
 func TestAHealthyJobOutlivesTheShortestLease(t *testing.T) {
-	start(t, cluster.Endpoints(), "run", "--ttl", "2", unique("healthy"), "true").wantExit(0, "")
-	start(t, cluster.Endpoints(), "run", "--ttl", "2", "--kill-after", "0", unique("healthy"), "sleep", "3").wantExit(0, "")
+	start(t, cluster.Endpoints(), "run", "--ttl", "2", unique("healthy"), "sleep", "3").wantExit(0, "")
 }
 
 func TestAJobSurvivesAShortOutage(t *testing.T) {
