@@ -77,7 +77,8 @@ func (c *Client) takeLease(ctx context.Context, reuse bool) (lease, error) {
 		return l, nil
 	}
 	return inLeaseSlot(ctx, c, func(began int64) (lease, error) {
-		if l, ok := c.spareLease(reuse); ok { // In a burst, earlier callers have finished with theirs by now.
+		// In a burst, earlier callers have finished with theirs by now. In an outage, a spare would start the wait anew.
+		if l, ok := c.spareLease(reuse && c.silence(began) < c.patience()); ok {
 			return l, nil
 		}
 		// The copies of a slow request leave empty leases, which lapse. Choosing the ID here would avoid them, but a late

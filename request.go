@@ -13,6 +13,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/status"
 )
 
@@ -42,8 +43,7 @@ func (c *Client) whenDoneOrSlow(next func()) (done func()) {
 // The time since began, spent waiting for a turn, counts only while etcd was silent. So a burst is served in order, and
 // in an outage a whole queue gives up together.
 func ask[T any](ctx context.Context, c *Client, began int64, attempt func(context.Context) (T, error)) (T, error) {
-	silence := time.Duration(c.clock() - max(began, c.answeredAt.Load()))
-	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), requestTimeout-silence)
+	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), requestTimeout-c.silence(began))
 	defer cancel()
 
 	type result struct {
@@ -73,7 +73,7 @@ func ask[T any](ctx context.Context, c *Client, began int64, attempt func(contex
 	pauses := newBackoff(10*time.Millisecond, c.patience())
 	failure := errNoAnswer
 	var none T
-	for {
+	for !c.etcdClosed() {
 		select {
 		case r := <-results:
 			switch running--; {
@@ -90,12 +90,23 @@ func ask[T any](ctx context.Context, c *Client, began int64, attempt func(contex
 				start()
 			}
 			next.Reset(jitter(c.patience()))
-		case <-c.etcd.Ctx().Done(): // A closed etcd client goes on retrying for seconds.
-			return none, fmt.Errorf("etcd's %w", ErrClosed)
 		case <-ctx.Done():
 			return none, failure
 		}
 	}
+	return none, fmt.Errorf("etcd's %w", ErrClosed)
+}
+
+// etcdClosed asks the connection. A closed etcd client's calls retry for seconds before they fail, and its Ctx also ends
+// with the context that it was made with, while it goes on working.
+func (c *Client) etcdClosed() bool {
+	conn := c.etcd.ActiveConnection()
+	return conn != nil && conn.GetState() == connectivity.Shutdown
+}
+
+// silence is how long etcd has answered nothing, since began at most.
+func (c *Client) silence(began int64) time.Duration {
+	return time.Duration(c.clock() - max(began, c.answeredAt.Load()))
 }
 
 // noteAnswer reports whether an attempt ended with etcd's answer, which may be a lasting error, and notes when.

@@ -60,6 +60,21 @@ func TestStaysInsideANamespace(t *testing.T) {
 	awaitEnd(t, lock, etcdlock.ErrLost) // By the watch.
 }
 
+func TestWorksAfterTheEtcdClientsOwnContextHasEnded(t *testing.T) {
+	t.Parallel()
+	ctx, cancel := context.WithCancel(t.Context())
+	r := newRigOn(t, shared, etcdlock.Config{RenewEvery: time.Second}, func(c *clientv3.Config) { c.Context = ctx })
+	cancel()
+	useEverything(t, r)
+
+	r.link.LoseReplies() // Healing fails the request in passing.
+	result := r.acquireLater(within(t, soon), "x")
+	r.link.WaitCaught(1)
+	r.link.Heal()
+	_, err := result()
+	noError(t, err)
+}
+
 // withAuth starts a cluster whose user "app" may use only the keys that begin with prefix.
 func withAuth(t *testing.T, prefix string, opts ...etcdtest.Option) (cluster *etcdtest.Cluster, login func(*clientv3.Config)) {
 	cluster = etcdtest.New(t, append(opts, etcdtest.WithConfig(func(cfg *embed.Config) { cfg.BcryptCost = 4 }))...)

@@ -128,18 +128,6 @@ func TestRequestGivesUpAfterFiveSecondsOrOnALastingError(t *testing.T) {
 	})
 }
 
-func TestRequestEndsAtOnceWhenTheEtcdClientIsClosed(t *testing.T) {
-	onFakeTime(t, func(t *testing.T, c *Client) {
-		began := time.Now()
-		time.AfterFunc(time.Second, func() { _ = c.etcd.Close() })
-		_, err := ask(t.Context(), c, c.clock(), func(ctx context.Context) (bool, error) { return sleep(ctx, time.Hour), ctx.Err() })
-		took(t, "the request", began, time.Second, time.Second)
-		if !errors.Is(err, ErrClosed) {
-			t.Fatal(err)
-		}
-	})
-}
-
 func TestLoneCallGoesAtOnceAndACallerWhoLeavesFailsNoOther(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, c *Client) {
 		const roundTrip = 10 * time.Millisecond
@@ -333,19 +321,36 @@ func TestOnlyAFreshAndUndoubtedLeaseIsReused(t *testing.T) {
 	}
 }
 
-func TestCallerInLineForANewLeaseTakesASpareThatCameMeanwhile(t *testing.T) {
-	onFakeTime(t, func(t *testing.T, c *Client) {
-		for range maxLeaseRequests {
-			c.leases.slots <- struct{}{}
-		}
-		time.AfterFunc(time.Second, func() {
-			c.returnLease(lease{id: 7, ttl: c.cfg.TTL, born: time.Now(), confirmed: time.Now()})
-			<-c.leases.slots
+// silentLeases never answers a request for a lease.
+type silentLeases struct{ clientv3.Lease }
+
+func (silentLeases) Grant(ctx context.Context, _ int64) (*clientv3.LeaseGrantResponse, error) {
+	<-ctx.Done()
+	return nil, ctx.Err()
+}
+
+func TestCallerInLineForANewLeaseTakesASpareUnlessEtcdIsSilent(t *testing.T) {
+	for _, answering := range []bool{true, false} {
+		onFakeTime(t, func(t *testing.T, c *Client) {
+			c.etcd.Lease = silentLeases{}
+			for range maxLeaseRequests {
+				c.leases.slots <- struct{}{}
+			}
+			time.AfterFunc(requestTimeout, func() {
+				if answering {
+					c.noteAnswer(c.clock(), nil)
+				}
+				c.returnLease(lease{id: 7, ttl: c.cfg.TTL, born: time.Now(), confirmed: time.Now()})
+				<-c.leases.slots
+			})
+			began := time.Now()
+			l, err := c.takeLease(t.Context(), true)
+			took(t, "the wait", began, requestTimeout, requestTimeout)
+			if (l.id == 7) != answering || errors.Is(err, ErrUnavailable) == answering {
+				t.Fatalf("answering is %v; got lease %d: %v", answering, l.id, err)
+			}
 		})
-		if l, err := c.takeLease(t.Context(), true); l.id != 7 || err != nil {
-			t.Fatalf("got lease %d: %v", l.id, err)
-		}
-	})
+	}
 }
 
 func TestSlowOnEventIsToldWhatItMissedAndCannotHangClose(t *testing.T) {

@@ -150,6 +150,9 @@ func TestAcquireStopsWhenTheEtcdClientIsClosed(t *testing.T) {
 	noError(t, r.etcd.Close())
 	_, err := r.Acquire(within(t, soon), "x")
 	isError(t, err, etcdlock.ErrClosed)
+	if n := r.sent(); n >= 100 {
+		t.Fatalf("%d requests: it waited for the etcd client to run out of retries", n)
+	}
 }
 
 func TestWaiterIsQuietBesideABusyNeighbour(t *testing.T) {
