@@ -191,8 +191,13 @@ func TestLateGrantLeavesNoOrphanAndItsLeaseIsNotReused(t *testing.T) {
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	r.warm()
 	r.link.HoldRequests()
-	_, err := r.TryAcquire(briefly(), "x")
-	isError(t, err, context.DeadlineExceeded, etcdlock.ErrUnavailable)
+	ctx, cancel := context.WithCancel(t.Context())
+	result := r.acquireLater(ctx, "x")
+	r.link.WaitCaught(3) // The grant and its copies.
+	cancel()
+	if _, err := result(); !errors.Is(err, context.Canceled) {
+		t.Fatal(err)
+	}
 	equal(t, "the lease before the request lands", r.leaseOf("x"), 0)
 	r.link.Heal()
 	other := r.lock("y")

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"sync"
 	"testing"
 	"time"
 
@@ -59,15 +60,23 @@ func TestReleaseReportsALossThatNobodyHadNoticed(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	noError(t, r.etcd.Watcher.Close())
-	for _, delay := range []time.Duration{0, time.Second} { // On a slow link the release is sent several times.
-		r.link.Delay(delay)
+	for _, attempts := range []int{1, 4} { // On a slow link the release is sent several times.
+		var healing sync.WaitGroup
+		answerLate := func() {
+			r.link.HoldRequests()
+			healing.Go(func() { r.link.WaitCaught(attempts); r.link.Heal() })
+		}
 		var g etcdlock.Grant
 		isError(t, r.Do(within(t, soon), "x", func(_ context.Context, token etcdlock.Token) error {
 			r.deleteRecord("x")
 			g = etcdlock.Grant{Name: "x", Holder: "a", Token: token}
+			answerLate()
 			return nil
 		}), etcdlock.ErrLost)
+		healing.Wait()
+		answerLate()
 		isError(t, r.Release(t.Context(), g), etcdlock.ErrLost)
+		healing.Wait()
 	}
 	r.awaitEvents(etcdlock.EventLost, 4)
 }
