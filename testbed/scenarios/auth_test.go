@@ -161,21 +161,20 @@ func holdWithPassword(b *bed, kind string, ttl time.Duration, tokensExpire bool)
 
 	// A new stream logs in, and a slow answer or an expired token makes one. That is a cost for each Client, not lock.
 	// On a busy machine slow answers add logins, which also replace tokens before they expire. So the locks are kept
-	// for further leases until both things have shown: a login for each renewal would be there in all of them.
-	var logins, renewed int
-	refused, expired, few := b.refusedTokens(), !tokensExpire, false
-	for n := 0; n < 4 && (!expired || !few); n++ {
-		loginsBefore, renewalsBefore := b.logins(0, 1, 2), renewals.Load()
+	// for further leases until one shows both things: a login for each renewal would be there in all of them.
+	for span := 1; ; span++ {
+		refusedBefore, loginsBefore, renewalsBefore := b.refusedTokens(), b.logins(0, 1, 2), renewals.Load()
 		b.keep(ttl+2*time.Second, held...)
-		logins, renewed = b.logins(0, 1, 2)-loginsBefore, int(renewals.Load()-renewalsBefore)
+		logins, renewed := b.logins(0, 1, 2)-loginsBefore, int(renewals.Load()-renewalsBefore)
 		b.report(kind+": logins for the renewals of 1,000 locks", "%d for %d", logins, renewed)
-		expired, few = expired || b.refusedTokens() > refused, few || logins <= renewed/50
-	}
-	if !few {
-		b.Errorf("%d logins for %d renewals", logins, renewed)
-	}
-	if !expired {
-		b.Error("no token expired, so nothing was tested")
+		expired := b.refusedTokens() > refusedBefore
+		if logins <= renewed/50 && (expired || !tokensExpire) {
+			break
+		}
+		if span == 4 {
+			b.Errorf("%d logins for %d renewals; a token expired: %v", logins, renewed, expired)
+			break
+		}
 	}
 	b.release(held...)
 

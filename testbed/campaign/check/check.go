@@ -88,7 +88,7 @@ func Run(events []history.Event, cfg Config) Report {
 	checkTokens(f, &r)
 	checkUpdates(f, &r)
 	checkBeliefs(f, &r)
-	checkOrphans(f, &r)
+	checkOrphans(f, cfg, &r)
 	for _, e := range f.byKind[history.Bug] {
 		r.Failf(API, "%s at %v: %s", e.Process, e.At, e.Detail)
 	}

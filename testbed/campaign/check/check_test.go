@@ -228,6 +228,12 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.resurrect()
 			s.believe(1450, 1900, first)
 		}},
+		"a late copy of a grant that its holder takes for its own": {broken: []Rule{Orphans}, then: func(s *story) {
+			s.resurrect()
+			s.promise(1500, 1510, first, 0)
+			s.add(3300, history.Event{Kind: history.KeepAlive, Lease: int64(first.Token)})
+			s.believe(3250, 3300, first)
+		}},
 		"a late copy of a grant that is renewed for nobody": {broken: []Rule{Orphans}, then: (*story).resurrect},
 		"a keepalive held up by a freeze passes": {then: func(s *story) {
 			s.add(1490, history.Event{Kind: history.Frozen, Start: ms(120), Detail: "w"})

@@ -11,13 +11,13 @@ const renewalGrace = time.Second
 
 // checkOrphans finds the records that would outlive their owner's interest by more than a lease. A look at etcd after
 // the run would miss them, as by then they have gone with their worker or its last lock.
-func checkOrphans(f *facts, r *Report) {
+func checkOrphans(f *facts, cfg Config, r *Report) {
 	believed := map[history.Grant]history.Time{}
 	for _, e := range f.byKind[history.Belief] {
 		believed[e.Grant] = e.At
 	}
 	// A grant that was sent twice can land again after its record was removed. Until the holder hears of the removal it
-	// renews the lease, and so that copy too.
+	// renews the lease, and so that copy too. No renewal counts after the removal, so that ends within a TTL.
 	type request struct {
 		lease        int64
 		name, holder string
@@ -31,7 +31,7 @@ func checkOrphans(f *facts, r *Report) {
 
 		wanted, req := max(believed[rec.Grant], f.lastCallFor(rec)), request{rec.lease, rec.Name, rec.Holder}
 		if rec.grant != nil {
-			original[req] = wanted
+			original[req] = min(wanted-history.Time(cfg.TTL), rec.end.to) + history.Time(cfg.TTL) // end.to may be never
 		} else {
 			r.Strays++
 			wanted = max(wanted, original[req])
