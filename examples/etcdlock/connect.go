@@ -9,14 +9,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/grpclog"
-	"google.golang.org/grpc/status"
 
 	"github.com/etcdlock/etcdlock"
 )
@@ -34,7 +31,7 @@ func (s *settings) withClient(cfg etcdlock.Config, use func(context.Context, *et
 	config.DialTimeout = 5 * time.Second
 	config.DialKeepAliveTime, config.DialKeepAliveTimeout = 10*time.Second, 10*time.Second
 	config.DialOptions = []grpc.DialOption{
-		grpc.WithChainUnaryInterceptor(dial.record),
+		grpc.WithChainUnaryInterceptor(new(firstLogin).insist, dial.record),
 		// By default gRPC waits ever longer between redials, and would sit out a lease after etcd had come back.
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
@@ -73,8 +70,7 @@ func connect(ctx context.Context, config clientv3.Config) (*clientv3.Client, err
 	defer context.AfterFunc(ctx, cancel)()
 	config.Context = life
 	etcd, err := clientv3.New(config)
-	etcdErr, _ := errors.AsType[rpctypes.EtcdError](err)
-	if errors.Is(err, context.DeadlineExceeded) || etcdErr.Code() == codes.Unavailable || status.Code(err) == codes.Unavailable {
+	if errors.Is(err, context.DeadlineExceeded) {
 		return nil, etcdlock.ErrUnavailable
 	}
 	return etcd, err

@@ -100,9 +100,10 @@ func TestMutualTLSWorksAndItsFailuresNameTheCause(t *testing.T) {
 	}
 }
 
-func TestAPasswordWorksAndIsNeverPrinted(t *testing.T) {
-	t.Parallel()
-	const password = "hunter2:b"
+const password = "hunter2:b"
+
+// withPasswords starts an etcd on which alice may use the default prefix.
+func withPasswords(t *testing.T) *etcdtest.Cluster {
 	secured := etcdtest.New(t, etcdtest.WithConfig(func(c *embed.Config) { c.BcryptCost = uint(bcrypt.MinCost) }))
 	admin, ctx := secured.Client(), patiently(t)
 	done := func(_ any, err error) { t.Helper(); check(t, err) }
@@ -113,7 +114,34 @@ func TestAPasswordWorksAndIsNeverPrinted(t *testing.T) {
 	}
 	done(admin.RoleGrantPermission(ctx, "alice", "/etcdlock/", "/etcdlock0", clientv3.PermissionType(clientv3.PermReadWrite)))
 	done(admin.AuthEnable(ctx))
+	return secured
+}
 
+func TestALoginThatHangsIsSentToAnotherMember(t *testing.T) {
+	t.Parallel()
+	secured := withPasswords(t)
+	sick, well := secured.Link(), secured.Link()
+	sick.HoldRequests()
+	well.Cut() // so that the first login has only one way to go
+	p := start(t, append(sick.Endpoints(), well.Endpoints()...), "run", "--user", "alice:"+password, "x", "true")
+	sick.WaitCaught(1)
+	well.Heal()
+	p.wantExit(0, "")
+}
+
+func TestALoginThatFailsInPassingIsMadeAgain(t *testing.T) {
+	t.Parallel()
+	link := withPasswords(t).Link()
+	link.LoseReplies()
+	p := start(t, link.Endpoints(), "run", "--user", "alice:"+password, "x", "true")
+	link.WaitCaught(1)
+	link.Heal()
+	p.wantExit(0, "")
+}
+
+func TestAPasswordWorksAndIsNeverPrinted(t *testing.T) {
+	t.Parallel()
+	secured := withPasswords(t)
 	for _, test := range []struct {
 		env, flags string
 		code       int
@@ -142,4 +170,9 @@ func TestAPasswordWorksAndIsNeverPrinted(t *testing.T) {
 	c := newConsole(t)
 	c.do("etcdlock status --user alice --endpoints "+secured.Endpoints()[0]+" x\n", "Password: ")
 	c.do(password+"\n", "x is free")
+}
+
+func TestAPasswordDoesNoHarmWhereEtcdAsksForNone(t *testing.T) {
+	t.Parallel()
+	start(t, cluster.Endpoints(), "run", "--user", "alice:"+password, unique("open"), "true").wantExit(0, "")
 }
