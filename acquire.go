@@ -21,7 +21,7 @@ type claim struct {
 }
 
 // TryAcquire asks for the lock once. If it is held, by this Client or any other, the error is a [*HeldError]. If etcd
-// does not answer within about 5 s, the error matches [ErrUnavailable].
+// is silent for about 5 s, the error matches [ErrUnavailable]. In a burst the call can wait longer, for its turn.
 //
 // ctx bounds the call alone: the lock is renewed until it is released, detached or lost.
 func (c *Client) TryAcquire(ctx context.Context, name string, opts ...Option) (*Lock, error) {

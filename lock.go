@@ -90,6 +90,9 @@ func (l *Lock) Cmp() clientv3.Cmp { return hasToken(l.key, l.grant.Token) }
 // Detach stops renewing and ends the lock's context, but leaves the record. Its [Grant] is now the caller's, to renew
 // before validUntil with [Client.Renew] and to release with [Client.Release], from any process. If the lock has already
 // ended, Detach says why.
+//
+// Nothing revokes a detached lease. If a sick member held back a copy of the acquire, that copy can take the name again
+// after the release, for the rest of the lease.
 func (l *Lock) Detach() (validUntil time.Time, err error) {
 	if !l.end(ErrDetached) {
 		return time.Time{}, l.Err()

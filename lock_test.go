@@ -177,6 +177,35 @@ func TestDetachedGrantIsRenewedAndReleasedElsewhereOnlyOnAFullMatch(t *testing.T
 	isError(t, err, etcdlock.ErrLost)
 }
 
+func TestLateCopyOfADetachedGrantHasItsLeaseAndCannotBeRenewedAsIt(t *testing.T) {
+	t.Parallel()
+	well := shared.Link()
+	well.Cut() // so that the first attempt has only one way to go
+	r := newRigOn(t, shared, etcdlock.Config{TTL: longTTL}, func(c *clientv3.Config) {
+		c.Endpoints = append(c.Endpoints, well.Endpoints()...)
+	})
+	r.warm()
+	r.link.HoldRequests()
+	result := r.acquireLater(t.Context(), "x")
+	r.link.WaitCaught(3) // The grant and its copies.
+	well.Heal()
+	lock, err := result()
+	noError(t, err)
+	lease := r.leaseOf("x")
+	_, err = lock.Detach()
+	noError(t, err)
+	other := r.rival()
+	noError(t, other.Release(t.Context(), lock.Grant()))
+
+	r.link.Heal()
+	equal(t, "the late record's lease", r.leaseOf("x"), lease)
+	_, err = other.Renew(t.Context(), lock.Grant())
+	isError(t, err, etcdlock.ErrLost)
+	late, err := other.Inspect(t.Context(), "x")
+	noError(t, err)
+	noError(t, other.Release(t.Context(), late.Grant))
+}
+
 func TestCloseEndsLocksAndCallsButDeletesNothing(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
