@@ -63,7 +63,16 @@ func (p *streamPool) sendKeepalives(ctx context.Context, ids []clientv3.LeaseID)
 	if err != nil && s.used { // Whatever the error says, a new stream may do better: it has a new auth token.
 		return nil, status.Error(codes.Unavailable, rpctypes.ErrorDesc(err))
 	}
-	return answers, rpctypes.Error(err)
+	return answers, newStreamError(err)
+}
+
+// newStreamError makes a refused auth token a passing failure. A stream logs in first, perhaps on another member than
+// its own, and a member can refuse a simple token until it has applied that login. Only unary calls retry by themselves.
+func newStreamError(err error) error {
+	if err = rpctypes.Error(err); errors.Is(err, rpctypes.ErrInvalidAuthToken) {
+		return status.Error(codes.Unavailable, err.Error())
+	}
+	return err
 }
 
 // take returns an idle stream, or opens one. Opening may mean a login, which is costly for etcd, so attempts take turns

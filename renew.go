@@ -170,7 +170,7 @@ func (c *Client) renewGrant(ctx context.Context, g Grant) (time.Time, error) {
 		if resp != nil { // "Lease not found" comes with a reply, and is judged too: a former leader may say it.
 			return keepaliveOf(resp.TTL, resp.ResponseHeader), nil
 		}
-		return keepalive{}, err
+		return keepalive{}, newStreamError(err)
 	})
 	if err != nil {
 		return time.Time{}, err

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/namespace"
 	"go.etcd.io/etcd/server/v3/embed"
+	"google.golang.org/grpc"
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/etcdtest"
@@ -117,6 +119,45 @@ func TestEverythingGoesOnWhenTheAuthTokenExpires(t *testing.T) {
 	second := r.lock("y")
 	eventually(t, "a new watch beside the old stream", func() bool { return r.sent("watching") > watches })
 	noError(t, errors.Join(lock.Release(t.Context()), second.Release(t.Context())))
+}
+
+// In a cluster, a member can refuse a token that another has just issued. Here a password set anew has that effect.
+func TestRenewalLogsInAgainWhenItsNewTokenIsRefused(t *testing.T) {
+	t.Parallel()
+	for name, renew := range map[string]func(*rig, *etcdlock.Lock){
+		"managed": func(r *rig, _ *etcdlock.Lock) { r.awaitEvents(etcdlock.EventRenewed, 1) },
+		"detached": func(r *rig, lock *etcdlock.Lock) {
+			_, err := lock.Detach()
+			noError(r.t, err)
+			_, err = r.Renew(r.t.Context(), lock.Grant())
+			noError(r.t, err)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			cluster, login := withAuth(t, "/app/")
+			root := cluster.NewClient(func(c *clientv3.Config) { c.Username, c.Password = "root", "secret" })
+			voidTokens := sync.OnceValue(func() error {
+				_, err := root.UserChangePassword(t.Context(), "app", "secret")
+				return err
+			})
+			afterLogin := func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+				if strings.HasSuffix(method, "/LeaseKeepAlive") {
+					if err := voidTokens(); err != nil {
+						return nil, err
+					}
+				}
+				return open(ctx, desc, cc, method, opts...)
+			}
+			r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app", TTL: longTTL, RenewEvery: time.Second}, func(c *clientv3.Config) {
+				login(c)
+				c.DialOptions = append(c.DialOptions, grpc.WithChainStreamInterceptor(afterLogin))
+			})
+			renew(r, r.lock("x"))
+			noError(t, voidTokens())
+			equal(t, "the failed renewals", len(r.reported(etcdlock.EventRenewalFailed)), 0)
+		})
+	}
 }
 
 func TestChangedPasswordCausesNoLoginForEachLock(t *testing.T) {
