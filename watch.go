@@ -92,14 +92,18 @@ func (w *watches) open(shard int, after int64) *feed {
 // follow watches dir from a revision on, until ctx ends. When the watch fails or is compacted, the next starts from
 // the present, and every subscriber is told to look for what the gap hid.
 func (w *watches) follow(ctx context.Context, f *feed, dir string, from int64) {
+	// A member that has lost its leader ends such a watch, which then moves to another. But it may first refuse a login's
+	// token, and the etcd client deadlocks, in Watch and in Close, when a stream ends just after a refusal.
+	if w.client.etcd.Username == "" {
+		ctx = clientv3.WithRequireLeader(ctx)
+	}
 	pauses := newBackoff(10*time.Millisecond, w.client.cfg.RenewEvery)
 	for stream := ""; ; from = 0 {
 		stream = w.streamOtherThan(stream)
 		began := time.Now()
 		// The etcd client keeps a stream for each set of metadata. NewWatcher would also give a new one, but would
 		// bypass a namespace wrapper.
-		watchCtx, cancel := context.WithCancel(
-			metadata.AppendToOutgoingContext(clientv3.WithRequireLeader(ctx), "etcdlock-stream", stream))
+		watchCtx, cancel := context.WithCancel(metadata.AppendToOutgoingContext(ctx, "etcdlock-stream", stream))
 		opts := []clientv3.OpOption{clientv3.WithPrefix(), clientv3.WithRev(from), clientv3.WithCreatedNotify()}
 		for resp := range w.client.etcd.Watch(watchCtx, dir, append(opts, w.filters...)...) {
 			if resp.Created && from == 0 && resp.Err() == nil {

@@ -120,6 +120,37 @@ func freezeLeaderWithPassword(b *bed, name string) {
 	memberFault{name, true, (*cluster.Cluster).Freeze, 5 * time.Second}.run(b, ours)
 }
 
+// A member that has just been cut off does not know the token of a later login. A third of the watches go to it.
+func TestWatchOnACutOffMemberDoesNotHangAClientWithAPassword(t *testing.T) {
+	onEachVersion(t, cluster.Config{Partitionable: true, Flags: []string{cheapLogins}}, func(b *bed) {
+		b.enablePassword()
+		clients, locks := make([]*clientv3.Client, 24), make([]*etcdlock.Client, 24)
+		for i := range clients {
+			clients[i] = b.connect(b.config())
+			locks[i] = b.locksOn(clients[i], rarelyRenewed)
+		}
+		b.must(b.cluster.Partition((b.leader() + 1) % 3))
+		held := make([]*etcdlock.Lock, len(locks))
+		b.must(together(len(locks), func(i int) (err error) {
+			held[i], err = locks[i].Acquire(b.ctx, fmt.Sprint(i))
+			return err
+		}))
+		b.keep(7*time.Second, held...) // By then the member has ended the streams that require a leader.
+		b.cluster.Heal()
+		b.release(held...)
+
+		var closed atomic.Int64
+		for i := range clients {
+			b.must(locks[i].Close())
+			go func() {
+				clients[i].Close()
+				closed.Add(1)
+			}()
+		}
+		b.eventually("every etcd client has closed", func() bool { return closed.Load() == int64(len(clients)) })
+	})
+}
+
 // These run one after another, beside the other scenarios. Six clusters that each renew 1,000 locks are more than a
 // small machine can carry.
 func TestPasswordCostsNoLockAndNoLoginForEachRenewal(t *testing.T) {
