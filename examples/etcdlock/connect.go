@@ -18,8 +18,8 @@ import (
 	"github.com/etcdlock/etcdlock"
 )
 
-// withClient connects, calls use, and closes the connection. A shutdown signal ends use's context, but not the
-// connection, so that a lock can still be released.
+// withClient connects and calls use. A shutdown signal ends use's context, but not the connection, so that a lock can
+// still be released. The connection ends with the process: the etcd client's Close can hang after a refused watch.
 func (s *settings) withClient(cfg etcdlock.Config, use func(context.Context, *etcdlock.Client) error) error {
 	config, err := s.etcdConfig()
 	if err != nil {
@@ -28,7 +28,7 @@ func (s *settings) withClient(cfg etcdlock.Config, use func(context.Context, *et
 	var dial dialFailure
 	grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, io.Discard))
 	config.Logger = zap.NewNop()
-	config.DialTimeout = 5 * time.Second
+	config.DialTimeout = loginTimeout
 	config.DialKeepAliveTime, config.DialKeepAliveTimeout = 10*time.Second, 10*time.Second
 	config.DialOptions = []grpc.DialOption{
 		grpc.WithChainUnaryInterceptor(new(firstLogin).insist, dial.record),
@@ -46,7 +46,6 @@ func (s *settings) withClient(cfg etcdlock.Config, use func(context.Context, *et
 		if err != nil {
 			return err
 		}
-		defer etcd.Close()
 		client, err := etcdlock.New(etcd, cfg)
 		if err != nil {
 			return err
@@ -70,8 +69,8 @@ func connect(ctx context.Context, config clientv3.Config) (*clientv3.Client, err
 	defer context.AfterFunc(ctx, cancel)()
 	config.Context = life
 	etcd, err := clientv3.New(config)
-	if errors.Is(err, context.DeadlineExceeded) {
-		return nil, etcdlock.ErrUnavailable
+	if err != nil && ctx.Err() != nil {
+		return nil, ctx.Err()
 	}
 	return etcd, err
 }

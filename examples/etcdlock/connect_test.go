@@ -3,6 +3,7 @@
 package main
 
 import (
+	"context"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
@@ -14,13 +15,17 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
+	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/client/pkg/v3/transport"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
 	"golang.org/x/crypto/bcrypt"
+	"google.golang.org/grpc"
 
 	"github.com/etcdlock/etcdlock/etcdtest"
 )
@@ -103,8 +108,13 @@ func TestMutualTLSWorksAndItsFailuresNameTheCause(t *testing.T) {
 const password = "hunter2:b"
 
 // withPasswords starts an etcd on which alice may use the default prefix.
-func withPasswords(t *testing.T) *etcdtest.Cluster {
-	secured := etcdtest.New(t, etcdtest.WithConfig(func(c *embed.Config) { c.BcryptCost = uint(bcrypt.MinCost) }))
+func withPasswords(t *testing.T, configure ...func(*embed.Config)) *etcdtest.Cluster {
+	secured := etcdtest.New(t, etcdtest.WithConfig(func(c *embed.Config) {
+		c.BcryptCost = uint(bcrypt.MinCost)
+		for _, change := range configure {
+			change(c)
+		}
+	}))
 	admin, ctx := secured.Client(), patiently(t)
 	done := func(_ any, err error) { t.Helper(); check(t, err) }
 	for _, user := range []string{"root", "alice"} {
@@ -113,20 +123,57 @@ func withPasswords(t *testing.T) *etcdtest.Cluster {
 		done(admin.UserGrantRole(ctx, user, user))
 	}
 	done(admin.RoleGrantPermission(ctx, "alice", "/etcdlock/", "/etcdlock0", clientv3.PermissionType(clientv3.PermReadWrite)))
+	done(admin.UserAddWithOptions(ctx, "certified", "", &clientv3.UserAddOptions{NoPassword: true}))
 	done(admin.AuthEnable(ctx))
 	return secured
 }
 
-func TestALoginThatHangsIsSentToAnotherMember(t *testing.T) {
+// beforeLogin has etcd call delay with the number of each login, from 1, before it answers.
+func beforeLogin(logins *atomic.Int64, delay func(ctx context.Context, n int64)) func(*embed.Config) {
+	return func(c *embed.Config) {
+		c.GRPCAdditionalServerOptions = append(c.GRPCAdditionalServerOptions, grpc.ChainUnaryInterceptor(
+			func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+				if _, ok := request.(*pb.AuthenticateRequest); ok {
+					delay(ctx, logins.Add(1))
+				}
+				return handle(ctx, request)
+			}))
+	}
+}
+
+func TestTwoLoginsThatHangGetAThird(t *testing.T) {
 	t.Parallel()
-	secured := withPasswords(t)
-	sick, well := secured.Link(), secured.Link()
-	sick.HoldRequests()
-	well.Cut() // so that the first login has only one way to go
-	p := start(t, append(sick.Endpoints(), well.Endpoints()...), "run", "--user", "alice:"+password, "x", "true")
-	sick.WaitCaught(1)
-	well.Heal()
-	p.wantExit(0, "")
+	secured := withPasswords(t, beforeLogin(new(atomic.Int64), func(ctx context.Context, n int64) {
+		if n <= 2 {
+			<-ctx.Done()
+		}
+	}))
+	start(t, secured.Endpoints(), "list", "--user", "alice:"+password).wantExit(0, "")
+}
+
+func TestSlowLoginsAreWaitedForAndFew(t *testing.T) {
+	t.Parallel()
+	var logins atomic.Int64
+	secured := withPasswords(t, beforeLogin(&logins, func(ctx context.Context, _ int64) {
+		select {
+		case <-time.After(connectTimeout + 2*loginEvery): // as behind a burst of other logins
+		case <-ctx.Done():
+		}
+	}))
+	start(t, secured.Endpoints(), "list", "--user", "alice:"+password).wantExit(0, "")
+	if n := logins.Load(); n > 3 {
+		t.Fatalf("%d logins; want 3 at most", n)
+	}
+}
+
+func TestASignalEndsALogin(t *testing.T) {
+	t.Parallel()
+	link := cluster.Link()
+	link.HoldRequests()
+	p := start(t, link.Endpoints(), "run", "--user", "alice:"+password, "x", "true")
+	link.WaitCaught(1)
+	p.signal(syscall.SIGTERM)
+	p.wantExit(128+int(syscall.SIGTERM), "")
 }
 
 func TestALoginThatFailsInPassingIsMadeAgain(t *testing.T) {
@@ -156,6 +203,7 @@ func TestAPasswordWorksAndIsNeverPrinted(t *testing.T) {
 		{"ETCDCTL_USER=alice:stale", "--password " + password, 0, ""},
 		{"", "--user alice:hunter2", exitDenied, "invalid user ID or password"},
 		{"", "--user alice:hunter2 --password hunter2", exitDenied, "invalid user ID or password"},
+		{"", "--user certified:hunter2", exitDenied, "no password user"},
 		{"", "--prefix /other --user alice:" + password, exitDenied, "permission denied"},
 		{"", "", exitDenied, "--user"},
 	} {

@@ -52,7 +52,7 @@ func classify(err error) *exitError {
 		code = exitUnavailable
 	case errors.Is(err, etcdlock.ErrHeld):
 		code = exitHeld
-	case errors.Is(err, rpctypes.ErrAuthFailed), errors.Is(err, rpctypes.ErrPermissionDenied):
+	case errors.Is(err, rpctypes.ErrAuthFailed), errors.Is(err, rpctypes.ErrPermissionDenied), userHasNoPassword(err):
 		code = exitDenied
 	case errors.Is(err, rpctypes.ErrUserEmpty):
 		code, err = exitDenied, fmt.Errorf("%w; this etcd wants --user", err)
