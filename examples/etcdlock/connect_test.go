@@ -108,13 +108,9 @@ func TestMutualTLSWorksAndItsFailuresNameTheCause(t *testing.T) {
 const password = "hunter2:b"
 
 // withPasswords starts an etcd on which alice may use the default prefix.
-func withPasswords(t *testing.T, configure ...func(*embed.Config)) *etcdtest.Cluster {
-	secured := etcdtest.New(t, etcdtest.WithConfig(func(c *embed.Config) {
-		c.BcryptCost = uint(bcrypt.MinCost)
-		for _, change := range configure {
-			change(c)
-		}
-	}))
+func withPasswords(t *testing.T, opts ...etcdtest.Option) *etcdtest.Cluster {
+	cheapLogins := etcdtest.WithConfig(func(c *embed.Config) { c.BcryptCost = uint(bcrypt.MinCost) })
+	secured := etcdtest.New(t, append(opts, cheapLogins)...)
 	admin, ctx := secured.Client(), patiently(t)
 	done := func(_ any, err error) { t.Helper(); check(t, err) }
 	for _, user := range []string{"root", "alice"} {
@@ -129,8 +125,8 @@ func withPasswords(t *testing.T, configure ...func(*embed.Config)) *etcdtest.Clu
 }
 
 // beforeLogin has etcd call delay with the number of each login, from 1, before it answers.
-func beforeLogin(logins *atomic.Int64, delay func(ctx context.Context, n int64)) func(*embed.Config) {
-	return func(c *embed.Config) {
+func beforeLogin(logins *atomic.Int64, delay func(ctx context.Context, n int64)) etcdtest.Option {
+	return etcdtest.WithConfig(func(c *embed.Config) {
 		c.GRPCAdditionalServerOptions = append(c.GRPCAdditionalServerOptions, grpc.ChainUnaryInterceptor(
 			func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
 				if _, ok := request.(*pb.AuthenticateRequest); ok {
@@ -138,7 +134,7 @@ func beforeLogin(logins *atomic.Int64, delay func(ctx context.Context, n int64))
 				}
 				return handle(ctx, request)
 			}))
-	}
+	})
 }
 
 func TestTwoLoginsThatHangGetAThird(t *testing.T) {
