@@ -34,6 +34,8 @@ type Config struct {
 	// Partitionable sends the traffic between members through this process, as Partition needs. Leave it off to
 	// measure speed.
 	Partitionable bool
+	// Slowable puts each fdatasync under the supervision that SlowDisk needs. Leave it off to measure a fast disk.
+	Slowable bool
 }
 
 // A Cluster is a set of etcd processes.

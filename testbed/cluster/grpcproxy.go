@@ -18,7 +18,7 @@ func (c *Cluster) StartGRPCProxy(ctx context.Context, flags ...string) (string, 
 		"grpc-proxy", "start", "--endpoints=" + strings.Join(c.Endpoints(), ","), "--listen-addr=" + address,
 		"--advertise-client-url=" + address, // the proxy dials this, and before 3.7 exits if nobody answers
 	}
-	proxy, err := startLogged(c.logPath("grpc-proxy"), c.members[0].dir, etcd, append(args, flags...))
+	proxy, err := startLogged(c.logPath("grpc-proxy"), c.members[0].dir, etcd, append(args, flags...), nil)
 	if err != nil {
 		return "", err
 	}

@@ -17,11 +17,12 @@ type member struct {
 	clientAddress, peerAddress string
 	peerURL                    string // where the others look for it
 
-	version  Version
-	process  *Process // nil while down
-	frozen   bool
-	isolated bool
-	routes   link.Routes // from every Link
+	version    Version
+	process    *Process // nil while down
+	supervisor *Process // of its disk; nil while down, or without Config.Slowable
+	frozen     bool
+	isolated   bool
+	routes     link.Routes // from every Link
 }
 
 func (c *Cluster) addMember(i int) error {
@@ -36,7 +37,10 @@ func (c *Cluster) addMember(i int) error {
 	}
 	m.peerURL = "http://" + m.peerAddress
 	c.members = append(c.members, m)
-	return os.Mkdir(m.dir, 0o700)
+	if err := os.Mkdir(m.dir, 0o700); err != nil {
+		return err
+	}
+	return m.setDelay(0)
 }
 
 // Kill ends a member with SIGKILL. Its data stays.
@@ -84,7 +88,11 @@ func (c *Cluster) RestartAs(ctx context.Context, i int, version Version) error {
 	for _, route := range m.routes {
 		route.Open()
 	}
-	m.process, err = startLogged(m.log, m.dir, etcd, append(args, c.cfg.Flags...))
+	var prepare func() error
+	if c.cfg.Slowable {
+		prepare = m.superviseDisk
+	}
+	m.process, err = startLogged(m.log, m.dir, etcd, append(args, c.cfg.Flags...), prepare)
 	return err
 }
 
@@ -127,14 +135,18 @@ func (c *Cluster) identityFlags(m *member) []string {
 
 func (m *member) dataDir() string { return filepath.Join(m.dir, "data") }
 
-func (m *member) end(how func(*Process) error) error {
+func (m *member) end(how func(*Process) error) (err error) {
+	if supervisor := m.supervisor; supervisor != nil {
+		m.supervisor = nil
+		defer func() { err = errors.Join(err, supervisor.Kill()) }() // last, since etcd syncs as it stops
+	}
 	p := m.process
 	if p == nil {
 		return nil
 	}
 	crash := m.crash()
 	m.process, m.frozen = nil, false
-	err := errors.Join(crash, how(p), p.Kill())
+	err = errors.Join(crash, how(p), p.Kill())
 	for _, route := range m.routes {
 		route.Shut()
 	}
@@ -153,7 +165,7 @@ func (m *member) crash() error {
 	}
 }
 
-func startLogged(logPath, dir, program string, args []string) (*Process, error) {
+func startLogged(logPath, dir, program string, args []string, prepare func() error) (*Process, error) {
 	log, err := os.OpenFile(logPath, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
 		return nil, err
@@ -162,5 +174,5 @@ func startLogged(logPath, dir, program string, args []string) (*Process, error) 
 	cmd := exec.Command(program, args...)
 	cmd.Dir, cmd.Stdout, cmd.Stderr = dir, log, log
 	cmd.Env = []string{} // etcd would take settings from the user's ETCD_* variables
-	return StartProcess(cmd)
+	return startProcess(cmd, prepare)
 }

@@ -18,16 +18,26 @@ type Process struct {
 }
 
 // StartProcess starts cmd and waits for it in the background, so cmd must not use StdoutPipe or StderrPipe.
-func StartProcess(cmd *exec.Cmd) (*Process, error) {
+func StartProcess(cmd *exec.Cmd) (*Process, error) { return startProcess(cmd, nil) }
+
+// startProcess calls prepare, if there is one, on the thread that then starts cmd.
+func startProcess(cmd *exec.Cmd, prepare func() error) (*Process, error) {
 	p := &Process{cmd: cmd, done: make(chan struct{})}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	started := make(chan error)
 	go func() {
 		// Linux sends Pdeathsig when the parent thread ends, so this thread is kept from other goroutines.
 		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
 		defer close(p.done)
-		err := cmd.Start()
+		var err error
+		if prepare == nil {
+			defer runtime.UnlockOSThread()
+		} else {
+			err = prepare() // the thread stays locked, so that it ends here with whatever was done to it
+		}
+		if err == nil {
+			err = cmd.Start()
+		}
 		started <- err
 		if err == nil {
 			p.err = cmd.Wait()
