@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/grpclog"
 
 	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/supervise"
 )
 
 // withClient connects and calls use. A shutdown signal ends use's context, but not the connection, so that a lock can
@@ -40,7 +41,7 @@ func (s *settings) withClient(cfg etcdlock.Config, use func(context.Context, *et
 	}
 	cfg.Prefix, cfg.Holder, cfg.TTL = s.prefix, s.holder, s.ttl.Duration
 
-	ctx := shutdownContext()
+	ctx := supervise.ShutdownContext()
 	err = func() error {
 		etcd, err := connect(ctx, *config)
 		if err != nil {

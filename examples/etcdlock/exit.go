@@ -3,14 +3,14 @@ package main
 import (
 	"errors"
 	"fmt"
-	"syscall"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/supervise"
 )
 
-// Scripts depend on these. Those below 126 are from sysexits.h, and the rest are the shell's.
+// Scripts depend on these. They are from sysexits.h.
 const (
 	exitUsage       = 64
 	exitUnavailable = 69
@@ -18,13 +18,7 @@ const (
 	exitHeld        = 75
 	exitLost        = 76
 	exitDenied      = 77
-	exitCannotRun   = 126
-	exitNotFound    = 127
 )
-
-// killedBy is the code for an end by a signal. It is negative until main exits, so that a job's own "exit 130" is not
-// taken for Ctrl-C.
-func killedBy(sig syscall.Signal) int { return -int(sig) }
 
 // exitError ends the program with a code. The cause, if there is one, is printed.
 type exitError struct {
@@ -41,6 +35,9 @@ func usage(format string, args ...any) error {
 func classify(err error) *exitError {
 	if exit, ok := errors.AsType[*exitError](err); ok {
 		return exit
+	}
+	if shutdown, ok := errors.AsType[supervise.Shutdown](err); ok {
+		return &exitError{code: supervise.KilledBy(shutdown.Signal)}
 	}
 	code := exitOther
 	switch {

@@ -133,6 +133,9 @@ func (p *invocation) wantExit(code int, pattern string) {
 	}
 }
 
+// kill signals a process, or a group if target is negative. One that is gone already is no failure.
+func kill(target int, sig syscall.Signal) { _ = syscall.Kill(target, sig) }
+
 // running reports whether the process exists and is no zombie. Signal 0 could not tell those apart.
 func running(pid int) bool {
 	state := processState(pid)

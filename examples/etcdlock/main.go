@@ -10,16 +10,16 @@ package main
 import (
 	"errors"
 	"fmt"
-	"os"
 	"runtime/debug"
-	"syscall"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+
+	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/supervise"
 )
 
 func main() {
-	serveIfGuard()
+	supervise.ServeIfGuard()
 	err := newRoot().Execute()
 	if err == nil {
 		return
@@ -28,13 +28,7 @@ func main() {
 	if exit.cause != nil {
 		say(exit.cause.Error())
 	}
-	if exit.code == killedBy(syscall.SIGINT) {
-		dieOfInterrupt()
-	}
-	if exit.code < 0 {
-		os.Exit(128 - exit.code)
-	}
-	os.Exit(exit.code)
+	supervise.Exit(exit.code)
 }
 
 func newRoot() *cobra.Command {

@@ -230,6 +230,8 @@ func TestADaemonAndItsZombieDoNotKeepTheLock(t *testing.T) {
 func TestSignalsAreForwardedAndTheLockIsKeptUntilTheJobEnds(t *testing.T) {
 	t.Parallel()
 	name := unique("signals")
+	forwardedSignals := []syscall.Signal{syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGALRM, syscall.SIGWINCH,
+		syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM}
 	script := `trap '' HUP INT QUIT TERM USR1 USR2 ALRM; sleep 60 & echo $!; `
 	for _, sig := range forwardedSignals {
 		script += fmt.Sprintf("trap 'echo %d' %[1]d; ", sig)
@@ -239,7 +241,7 @@ func TestSignalsAreForwardedAndTheLockIsKeptUntilTheJobEnds(t *testing.T) {
 	child := p.pid()
 	p.wantLine("ready")
 	for _, sig := range forwardedSignals {
-		p.signal(sig.(syscall.Signal))
+		p.signal(sig)
 		p.wantLine(fmt.Sprintf("%d", sig))
 	}
 	if !isHeld(t, name) {

@@ -1,6 +1,6 @@
 //go:build linux || darwin
 
-package main
+package supervise
 
 import (
 	"bytes"
@@ -16,18 +16,12 @@ import (
 	"time"
 )
 
-type jobSpec struct {
-	Command   []string
-	Env       map[string]string
-	KillAfter time.Duration
-}
-
 // job is the guard's state. Its times are on sharedClock.
 //
 // One goroutine both reaps and signals, and it looks for the group's end after each reaping. A group's number is not
 // reused while a member is left, so no signal goes to a stranger who has since been given it.
 type job struct {
-	spec      *jobSpec
+	spec      *Job
 	terminal  *terminal
 	deadline  time.Duration // nothing may run after this
 	killAt    time.Duration // set once the job is being stopped
@@ -35,7 +29,7 @@ type job struct {
 	exited    bool          // the command has, though what it started may not have
 	cutShort  bool          // the lock ended under the command
 	groupGone bool
-	result    report
+	result    Result
 }
 
 func newJob() *job {
@@ -55,7 +49,7 @@ func (j *job) step(o order) (over bool) {
 		case o.Stop:
 			return true
 		case shutdown:
-			j.result.Code = killedBy(o.Signal)
+			j.result.Code = KilledBy(o.Signal)
 			return true
 		case j.spec == nil || sharedClock() >= j.termAt(): // a grant that was slow to arrive waits for a renewal
 			return false
@@ -188,7 +182,7 @@ func (j *job) reap() {
 		case status.Exited():
 			j.exited, j.result.Code = true, status.ExitStatus()
 		case status.Signaled():
-			j.exited, j.result.Code = true, killedBy(status.Signal())
+			j.exited, j.result.Code = true, KilledBy(status.Signal())
 		case j.killAt == 0 && j.terminal.stopped(j.group, status.StopSignal()):
 			j.signal(syscall.SIGCONT)
 		}

@@ -1,4 +1,4 @@
-package main
+package supervise
 
 import (
 	"context"
@@ -20,11 +20,16 @@ func notify(c chan<- os.Signal, signals ...os.Signal) {
 	}
 }
 
-// shutdownContext ends at the first shutdown signal, with the exit code for it as its cause.
-func shutdownContext() context.Context {
+// Shutdown is the signal that asked the program to end.
+type Shutdown struct{ Signal syscall.Signal }
+
+func (s Shutdown) Error() string { return s.Signal.String() }
+
+// ShutdownContext ends at the first shutdown signal, with a [Shutdown] as its cause.
+func ShutdownContext() context.Context {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	signals := make(chan os.Signal, 1)
 	notify(signals, shutdownSignals...)
-	go func() { cancel(&exitError{code: killedBy((<-signals).(syscall.Signal))}) }()
+	go func() { cancel(Shutdown{(<-signals).(syscall.Signal)}) }()
 	return ctx
 }

@@ -1,6 +1,6 @@
 //go:build linux || darwin
 
-package main
+package supervise
 
 import (
 	"os"
@@ -110,7 +110,7 @@ func (t *terminal) finish(code int) {
 		_ = term.Restore(t.fd, t.modes) // a killed editor leaves it raw
 	}
 	// A script that called the wrapper missed the Ctrl-C, and would go on to its next line.
-	if code == killedBy(syscall.SIGINT) && t.forwarded != syscall.SIGINT {
+	if code == KilledBy(syscall.SIGINT) && t.forwarded != syscall.SIGINT {
 		kill(t.target, syscall.SIGINT)
 	}
 }
