@@ -175,6 +175,7 @@ func TestNothingOfTheJobRunsAfterTheRelease(t *testing.T) {
 	t.Parallel()
 	for leftover, script := range map[string]string{
 		"a child":                  `trap '' TERM; sleep 60 & echo $!`,
+		"a busy child":             `while :; do :; done & echo $!`,
 		"a stopped child":          `trap '' HUP; sleep 60 & kill -STOP $!; echo $!`,
 		"a child in another group": `set -m; trap '' TERM; sleep 60 & echo $!`,
 	} {
@@ -219,6 +220,23 @@ func TestADaemonAndItsZombieDoNotKeepTheLock(t *testing.T) {
 	// The inner shell forks a child in the job's group, leaves the session, and never reaps.
 	p := start(t, cluster.Endpoints(), "run", "--kill-after", "0.1", unique("zombie"), "sh", "-c",
 		`echo $(sh -c 'sleep 60 >&- & exec setsid sh -c "echo \$\$; exec sleep 60 >&- 2>&-"' &)`)
+	daemon := p.pid()
+	defer kill(daemon, syscall.SIGKILL)
+	p.wantExit(0, "")
+	if !running(daemon) {
+		t.Error("the daemon was killed")
+	}
+}
+
+func TestADaemonThatDetachesAfterTheCommandHasExitedLives(t *testing.T) {
+	t.Parallel()
+	if _, err := exec.LookPath("setsid"); err != nil || runtime.GOOS != "linux" {
+		t.Skip("needs Linux and setsid(1)")
+	}
+	// As in daemon(3), but the child always loses the race: it spins until after its parent is gone.
+	const child = `while kill -0 $0 2>&-; do :; done; i=0; while [ $i -lt 3000 ]; do i=$((i+1)); done
+		exec setsid sh -c 'echo $$; exec sleep 60'`
+	p := start(t, cluster.Endpoints(), "run", unique("daemon"), "sh", "-c", `sh -c "$0" $$ &`, child)
 	daemon := p.pid()
 	defer kill(daemon, syscall.SIGKILL)
 	p.wantExit(0, "")

@@ -16,6 +16,20 @@ import (
 	"time"
 )
 
+// daemon(3) and "setsid cmd &" let the command exit before its child has left the group. So what a command leaves
+// behind gets TERM only when none of it has been seen starting for settleTime, or after maxSettleTime.
+const (
+	settleTime    = 100 * time.Millisecond
+	maxSettleTime = 5 * time.Second
+)
+
+// remains is what a search finds of a job.
+type remains struct {
+	inGroup  bool  // something lives in the job's own group
+	strays   []int // what lives in other groups
+	starting bool  // some of either is ready to run, and has hardly run yet
+}
+
 // job is the guard's state. Its times are on sharedClock.
 //
 // One goroutine both reaps and signals, and it looks for the group's end after each reaping. A group's number is not
@@ -24,7 +38,9 @@ type job struct {
 	spec      *Job
 	terminal  *terminal
 	deadline  time.Duration // nothing may run after this
-	killAt    time.Duration // set once the job is being stopped
+	endedAt   time.Duration // set once the command has exited, or has to
+	settledAt time.Duration // until then, what it left behind may be about to become a daemon
+	killAt    time.Duration // set once TERM is due
 	group     int           // the command's pid, once it has started
 	exited    bool          // the command has, though what it started may not have
 	cutShort  bool          // the lock ended under the command
@@ -58,10 +74,14 @@ func (j *job) step(o order) (over bool) {
 	}
 
 	j.reap()
-	if j.killAt == 0 && (o.Stop || j.exited || sharedClock() >= j.termAt()) {
-		j.result.Expired = sharedClock() >= j.termAt()
+	now := sharedClock()
+	mustStop := o.Stop || now >= j.termAt()
+	if j.endedAt == 0 && (mustStop || j.exited) {
+		j.endedAt, j.settledAt, j.result.Expired = now, now+settleTime, now >= j.termAt()
 		// A command that ends by itself may leave a daemon. Otherwise another session may be the work, as under su -c.
 		j.cutShort = !j.exited
+	}
+	if j.killAt == 0 && (mustStop || j.exited && j.settled(now)) {
 		j.killAt = min(sharedClock()+j.spec.KillAfter, j.deadline)
 		if sharedClock() < j.deadline {
 			j.signalAll(syscall.SIGTERM, syscall.SIGCONT) // a stopped process could not act on TERM
@@ -86,19 +106,26 @@ func (j *job) step(o order) (over bool) {
 	}
 	// A zombie that its parent never reaps keeps the group in being. A search can tell it from the living, but can miss
 	// a child that is forked meanwhile, so it counts only after KILL.
-	inGroup, strays := survivors(j.group, j.cutShort)
-	if len(strays) > 0 || !j.groupGone && (inGroup || !killing) {
+	left := survivors(j.group, j.cutShort)
+	if len(left.strays) > 0 || !j.groupGone && (left.inGroup || !killing) {
 		return false
 	}
 	j.terminal.finish(j.result.Code)
 	return true
 }
 
+func (j *job) settled(now time.Duration) bool {
+	if survivors(j.group, false).starting {
+		j.settledAt = min(now+settleTime, j.endedAt+maxSettleTime)
+	}
+	return now >= j.settledAt
+}
+
 func (j *job) termAt() time.Duration { return j.deadline - j.spec.KillAfter }
 
 // untilNextStep is short even when nothing is due, because Go's timers do not count the time that a machine sleeps.
 func (j *job) untilNextStep() time.Duration {
-	if j.killAt != 0 {
+	if j.endedAt != 0 {
 		return 10 * time.Millisecond
 	}
 	return min(j.termAt()-sharedClock(), 100*time.Millisecond)
@@ -199,8 +226,7 @@ func (j *job) signal(signals ...syscall.Signal) {
 // signalAll also reaches what has moved to another group, as timeout(1) and an interactive shell's commands do.
 func (j *job) signalAll(signals ...syscall.Signal) {
 	j.signal(signals...)
-	_, strays := survivors(j.group, j.cutShort)
-	for _, pid := range strays {
+	for _, pid := range survivors(j.group, j.cutShort).strays {
 		kill(pid, signals...)
 	}
 }

@@ -17,4 +17,4 @@ func jobAttr() *syscall.SysProcAttr { return &syscall.SysProcAttr{Setpgid: true}
 func adoptOrphans() {}
 
 // survivors knows nothing here, so the job is its process group, and is over when that is empty.
-func survivors(int, bool) (inGroup bool, strays []int) { return true, nil }
+func survivors(int, bool) remains { return remains{inGroup: true} }

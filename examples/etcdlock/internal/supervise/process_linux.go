@@ -26,16 +26,15 @@ func jobAttr() *syscall.SysProcAttr {
 // the guard reap it: in a container without an init nobody else would, and the group would never be empty.
 func adoptOrphans() { _ = unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) }
 
-// survivors searches the guard's living descendants. It reports whether any is in the job's group, and returns those
-// in other groups. Those that have called setsid count only if daemons do.
-func survivors(group int, daemons bool) (inGroup bool, strays []int) {
+// survivors searches the guard's living descendants. Those that have called setsid count only if daemons do.
+func survivors(group int, daemons bool) (left remains) {
 	err := unix.Waitid(unix.P_ALL, 0, new(unix.Siginfo), unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil)
 	if errors.Is(err, unix.ECHILD) {
-		return false, nil
+		return left
 	}
 	entries, err := os.ReadDir("/proc")
 	if self, _ := os.Readlink("/proc/self"); err != nil || self != strconv.Itoa(os.Getpid()) {
-		return true, nil // these would be the numbers of another pid namespace
+		return remains{inGroup: true} // these would be the numbers of another pid namespace
 	}
 	children := map[int][]process{}
 	for _, entry := range entries {
@@ -50,18 +49,20 @@ func survivors(group int, daemons bool) (inGroup bool, strays []int) {
 		delete(children, p.pid)
 		switch {
 		case p.dead || p.session != session && !daemons:
+			continue
 		case p.group == group:
-			inGroup = true
+			left.inGroup = true
 		default:
-			strays = append(strays, p.pid)
+			left.strays = append(left.strays, p.pid)
 		}
+		left.starting = left.starting || p.starting
 	}
-	return inGroup, strays
+	return left
 }
 
 type process struct {
 	pid, parent, group, session int
-	dead                        bool
+	dead, starting              bool
 }
 
 func readProcess(name string) (p process, ok bool) {
@@ -78,5 +79,7 @@ func readProcess(name string) (p process, ok bool) {
 	number := func(i int) int { n, _ := strconv.Atoi(fields[i]); return n }
 	// A process shows as a zombie once its first thread has exited, though others may be running.
 	dead := fields[0] == "Z" && number(17) <= 1
-	return process{pid: pid, parent: number(1), group: number(2), session: number(3), dead: dead}, true
+	// It is the process's own CPU time that counts, in ticks of 10 ms, since a busy machine may keep it waiting.
+	starting := (fields[0] == "R" || fields[0] == "D") && number(11)+number(12) < 10
+	return process{pid: pid, parent: number(1), group: number(2), session: number(3), dead: dead, starting: starting}, true
 }
