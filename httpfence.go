@@ -1,29 +1,39 @@
 package etcdlock
 
 import (
+	"bytes"
 	"errors"
+	"io"
 	"net/http"
 )
 
 // TokenHeader is the request header that carries a fencing token, in decimal.
 const TokenHeader = "Fencing-Token"
 
-// largestHeader carries the fence's mark on a refusal. It is what tells that 412 from one for If-Match and the like.
+// largestHeader carries the high-water mark on a refusal. It tells that 412 from one for If-Match and the like.
 const largestHeader = "Fencing-Token-Largest"
 
+// maxReadAhead bounds the memory that a request takes while it waits for the fence.
+const maxReadAhead = 64 << 10
+
 // FenceHandler runs next inside the [Fence] that fence returns for the request, with the token in [TokenHeader]. It
-// answers these requests itself, and they never reach next:
+// answers these requests itself, with Cache-Control: no-store, and they never reach next:
 //
 //	428  no token
 //	400  a malformed token, or more than one
 //	404  fence returned nil: there is no such resource
-//	412  a stale token; the header Fencing-Token-Largest has the largest accepted
+//	412  a stale token; the header Fencing-Token-Largest has the largest seen
+//	503  the request's context ended before its turn, or the Fence could not save the token
 //
 // The fence function is called concurrently, and must return the same Fence for the same resource every time. Like
 // [http.Handle], FenceHandler panics if an argument is nil.
 //
 // The Fence is held until next returns, so requests for one resource run one at a time, and a client that stalls while
 // next reads or writes a body holds up the others: set the server's ReadTimeout and WriteTimeout.
+//
+// A request whose client has gone stops waiting. Over HTTP/1 the server notices that only once the body has been read,
+// so FenceHandler reads a body of up to 64 KiB before it waits. A request with a larger or chunked body can still run
+// for a client that has gone, but not after a newer holder's request has arrived.
 //
 // Work that outlives next is not fenced. That includes a call to another server which next gives up on, as a reverse
 // proxy does when its client goes: fence in the process that has the data. For the same reason [http.TimeoutHandler]
@@ -40,32 +50,70 @@ func FenceHandler(fence func(*http.Request) *Fence, next http.Handler) http.Hand
 		w.Header().Add("Vary", TokenHeader)
 		values := r.Header.Values(TokenHeader)
 		if len(values) == 0 {
-			http.Error(w, "etcdlock: send the lock's token in the "+TokenHeader+" header", http.StatusPreconditionRequired)
+			refuseRequest(w, "etcdlock: send the lock's token in the "+TokenHeader+" header", http.StatusPreconditionRequired)
 			return
 		}
 		if len(values) > 1 {
-			http.Error(w, "etcdlock: send only one "+TokenHeader+" header", http.StatusBadRequest)
+			refuseRequest(w, "etcdlock: send only one "+TokenHeader+" header", http.StatusBadRequest)
 			return
 		}
 		token, err := ParseToken(values[0])
 		if err != nil {
-			http.Error(w, err.Error(), http.StatusBadRequest)
+			refuseRequest(w, err.Error(), http.StatusBadRequest)
 			return
 		}
 		f := fence(r)
 		if f == nil {
-			http.Error(w, "etcdlock: no such fenced resource", http.StatusNotFound)
+			refuseRequest(w, "etcdlock: no such fenced resource", http.StatusNotFound)
 			return
 		}
-		err = f.Do(token, func() error {
+		readAhead(r)
+		err = f.DoContext(r.Context(), token, func() error {
 			next.ServeHTTP(w, r)
 			return nil
 		})
 		if stale, ok := errors.AsType[*StaleError](err); ok {
 			w.Header().Set(largestHeader, stale.Largest.String())
-			http.Error(w, stale.Error(), http.StatusPreconditionFailed)
+			refuseRequest(w, stale.Error(), http.StatusPreconditionFailed)
+		} else if err != nil {
+			// A client may still be listening, as when a deadline ended the context. Silence would be a 200.
+			refuseRequest(w, err.Error(), http.StatusServiceUnavailable)
 		}
 	})
+}
+
+func refuseRequest(w http.ResponseWriter, reason string, status int) {
+	w.Header().Set("Cache-Control", "no-store")
+	http.Error(w, reason, status)
+}
+
+// readAhead moves a small body into memory, so that an HTTP/1 server starts to watch the connection. It leaves alone
+// the requests whose client may be waiting for the handler: a stream, or one that expects 100 Continue.
+func readAhead(r *http.Request) {
+	small := r.Body != nil && r.ContentLength > 0 && r.ContentLength <= maxReadAhead
+	if !small || r.ProtoMajor != 1 || r.Header.Get("Expect") != "" {
+		return
+	}
+	// Middleware may have made the body longer than ContentLength, by decompressing it.
+	head, err := io.ReadAll(io.LimitReader(r.Body, maxReadAhead+1))
+	r.Body = &bufferedBody{ReadCloser: r.Body, head: bytes.NewReader(head), err: err}
+}
+
+// A bufferedBody reads as the body would have. It keeps the error, because net/http reports a truncated body only once.
+type bufferedBody struct {
+	io.ReadCloser
+	head *bytes.Reader
+	err  error // what ended the reading of head
+}
+
+func (b *bufferedBody) Read(p []byte) (int, error) {
+	switch {
+	case b.head.Len() > 0:
+		return b.head.Read(p)
+	case b.err != nil:
+		return 0, b.err
+	}
+	return b.ReadCloser.Read(p)
 }
 
 // SendFenced sends a copy of req with token in [TokenHeader]. A nil client means [http.DefaultClient].

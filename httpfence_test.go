@@ -83,6 +83,9 @@ func TestFenceHandlerLetsOnlyCurrentTokensReachNext(t *testing.T) {
 		if vary := rec.Header().Get("Vary"); vary != etcdlock.TokenHeader {
 			t.Errorf("tokens %q: Vary is %q", c.tokens, vary)
 		}
+		if caching := rec.Header().Get("Cache-Control"); (caching == "no-store") == reached {
+			t.Errorf("tokens %q: Cache-Control is %q; want no-store on refusals alone", c.tokens, caching)
+		}
 	}
 	if got := serveWithTokens(h, "/", "3").Header().Get("Fencing-Token-Largest"); got != "10" {
 		t.Errorf("Fencing-Token-Largest is %q, want 10", got)
@@ -100,6 +103,7 @@ func TestFenceHandlerKeepsResourcesApartAndRefusesUnknownOnes(t *testing.T) {
 	if !slices.Equal(got, []int{200, 200, 404}) || !slices.Equal(reached, []string{"/a", "/b"}) {
 		t.Errorf("statuses %v, and next saw %v", got, reached)
 	}
+	equal(t, "the 404's Cache-Control", serveWithTokens(h, "/c", "9").Header().Get("Cache-Control"), "no-store")
 }
 
 func TestFenceHandlerCoversTheWholeOfNext(t *testing.T) {
