@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/json"
 	"log/slog"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -10,7 +11,13 @@ import (
 	"go.uber.org/goleak"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	if path := os.Getenv(serveVariable); path != "" {
+		serveUntilKilled(path)
+		return
+	}
+	goleak.VerifyTestMain(m)
+}
 
 func TestRunKeepsEverySectionButTheStaleOne(t *testing.T) {
 	t.Parallel()

@@ -20,8 +20,8 @@ import (
 
 const maxIndexBytes = 1 << 20
 
-// state is the service's one file. The token is in the same file as the index so that a crash cannot keep one and
-// lose the other.
+// state is the service's one file. The token is in the same file as the index so that one cannot be lost, or
+// restored from a backup, without the other.
 type state struct {
 	Largest etcdlock.Token `json:"largest"`
 	Index   []string       `json:"index"`
@@ -30,7 +30,6 @@ type state struct {
 // A service serves the index that is in the file at path. Only one may use a file at a time.
 type service struct {
 	path   string
-	fence  etcdlock.Fence
 	server *http.Server
 	served sync.WaitGroup
 	err    error // why Serve returned
@@ -43,13 +42,12 @@ func startService(path string) (*service, string, error) {
 	if err != nil {
 		return nil, "", err
 	}
-	// A new Fence knows nothing. Showing it the saved token, before any request, puts its mark back.
-	if saved.Largest > 0 {
-		if err := s.fence.Do(saved.Largest, func() error { return nil }); err != nil {
-			return nil, "", fmt.Errorf("restore the fence from %s: %w", path, err)
-		}
-	}
-	fence := func(*http.Request) *etcdlock.Fence { return &s.fence }
+	// The Fence saves a new holder's token before its first read. Otherwise a restart between that read and its write
+	// would let the holder before it back in.
+	f := etcdlock.NewFence(saved.Largest, func(token etcdlock.Token) error {
+		return s.update(func(saved *state) { saved.Largest = token })
+	})
+	fence := func(*http.Request) *etcdlock.Fence { return f }
 	mux := http.NewServeMux()
 	mux.Handle("GET /index", etcdlock.FenceHandler(fence, http.HandlerFunc(s.get)))
 	mux.Handle("PUT /index", etcdlock.FenceHandler(fence, http.HandlerFunc(s.put)))
@@ -74,12 +72,8 @@ func (s *service) stop() error {
 	return err
 }
 
-// get saves too. Otherwise a restart between a holder's read and its write would let the holder before it back in.
-func (s *service) get(w http.ResponseWriter, r *http.Request) {
+func (s *service) get(w http.ResponseWriter, _ *http.Request) {
 	saved, err := load(s.path)
-	if err == nil {
-		err = s.save(r, saved.Index)
-	}
 	if err != nil {
 		http.Error(w, err.Error(), http.StatusInternalServerError)
 		return
@@ -101,20 +95,21 @@ func (s *service) put(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "want a JSON array of strings, of at most 1 MiB: "+err.Error(), http.StatusBadRequest)
 		return
 	}
-	if err := s.save(r, index); err != nil {
+	if err := s.update(func(saved *state) { saved.Index = index }); err != nil {
 		http.Error(w, err.Error(), http.StatusInternalServerError)
 		return
 	}
 	w.WriteHeader(http.StatusNoContent)
 }
 
-// save stores the index with the request's token. It runs inside the fence, so that token is the largest.
-func (s *service) save(r *http.Request, index []string) error {
-	token, err := etcdlock.ParseToken(r.Header.Get(etcdlock.TokenHeader))
+// update changes the file. It runs only inside the fence, so one at a time.
+func (s *service) update(change func(*state)) error {
+	saved, err := load(s.path)
 	if err != nil {
 		return err
 	}
-	data, err := json.Marshal(state{Largest: token, Index: index})
+	change(&saved)
+	data, err := json.Marshal(saved)
 	if err != nil {
 		return err
 	}
