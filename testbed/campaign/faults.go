@@ -11,8 +11,10 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock/testbed/campaign/history"
+	"github.com/etcdlock/etcdlock/testbed/campaign/observer"
 	"github.com/etcdlock/etcdlock/testbed/campaign/resource"
 	"github.com/etcdlock/etcdlock/testbed/campaign/schedule"
+	"github.com/etcdlock/etcdlock/testbed/campaign/workload"
 )
 
 const members = 3
@@ -20,7 +22,7 @@ const members = 3
 // inject carries out a fault, and returns when it is healed. One that finds nothing to hit is left out of the history,
 // and so of the totals.
 func (r *run) inject(ctx context.Context, f schedule.Fault) error {
-	start, inject := history.Now(), r.breakLink
+	start, inject := r.log.Now(), r.breakLink
 	switch f.Kind {
 	case schedule.KillWorker, schedule.FreezeWorker:
 		inject = r.breakWorker
@@ -41,7 +43,7 @@ func (r *run) inject(ctx context.Context, f schedule.Fault) error {
 // holders returns who is between a read and a write, starting where the fault picks. It waits a moment for somebody.
 func (r *run) holders(ctx context.Context, f schedule.Fault) []resource.Reader {
 	for range 20 {
-		if readers := r.resource.Readers(busyNames); len(readers) > 0 {
+		if readers := r.resource.Readers(workload.BusyNames()); len(readers) > 0 {
 			n := f.Pick % len(readers)
 			return slices.Concat(readers[n:], readers[:n])
 		}
@@ -69,7 +71,7 @@ func (r *run) victim(ctx context.Context, f schedule.Fault) *slot {
 func (r *run) breakWorker(ctx context.Context, f schedule.Fault) (string, error) {
 	s := r.victim(ctx, f)
 	defer s.mu.Unlock()
-	name, start := s.name, history.Now()
+	name, start := s.name, r.log.Now()
 	if err := s.crashed(); err != nil {
 		return "", err
 	}
@@ -167,7 +169,7 @@ func (r *run) deleteRecord(ctx context.Context, f schedule.Fault) (string, error
 			g = holder.Grant
 		}
 	}
-	key := recordKey(g.Name)
+	key := observer.RecordKey(g.Name)
 	r.log.Add(history.Event{Kind: history.Remove, Grant: g})
 	r.ifReachable(ctx, func(ctx context.Context, member *clientv3.Client) error {
 		resp, err := member.Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(key), "=", int64(g.Token))).
@@ -182,7 +184,7 @@ func (r *run) deleteRecord(ctx context.Context, f schedule.Fault) (string, error
 
 // compact stops at what the observer has seen, which is nearly everything.
 func (r *run) compact(ctx context.Context, _ schedule.Fault) (string, error) {
-	revision, target := r.observer.seen(), ""
+	revision, target := r.observer.Seen(), ""
 	r.ifReachable(ctx, func(ctx context.Context, member *clientv3.Client) error {
 		_, err := member.Compact(ctx, revision)
 		if err == nil {
@@ -200,5 +202,5 @@ func (r *run) compact(ctx context.Context, _ schedule.Fault) (string, error) {
 func (r *run) ifReachable(ctx context.Context, request func(context.Context, *clientv3.Client) error) {
 	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
 	defer cancel()
-	_ = r.observer.ask(ctx, request)
+	_ = r.observer.Ask(ctx, request)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"strings"
@@ -11,21 +12,19 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
 
 	"github.com/etcdlock/etcdlock/testbed/campaign/check"
 	"github.com/etcdlock/etcdlock/testbed/campaign/history"
+	"github.com/etcdlock/etcdlock/testbed/campaign/observer"
 	"github.com/etcdlock/etcdlock/testbed/campaign/resource"
 	"github.com/etcdlock/etcdlock/testbed/campaign/schedule"
+	"github.com/etcdlock/etcdlock/testbed/campaign/workload"
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
 const workerCount = 5
-
-// Faults aim at the holders of the busy names only, so that some holds of the slow ones last.
-var (
-	busyNames = []string{"lock-0", "lock-1", "lock-2", "lock-3", "lock-4", "lock-5", "lock-6", "lock-7"}
-	slowNames = []string{"slow-0", "slow-1", "slow-2"}
-)
 
 // A run is a plan under way.
 type run struct {
@@ -34,8 +33,9 @@ type run struct {
 	program  string // the worker's
 	log      *history.Log
 	cluster  *cluster.Cluster
-	observer *observer
-	resource *resource.Server
+	observer *observer.Observer
+	resource *resource.Resource
+	server   *httptest.Server // of the resource
 	slots    []*slot
 	findings check.Report // what the history alone would not show
 }
@@ -90,12 +90,18 @@ func (r *run) perform(ctx context.Context) (err error) {
 		return err
 	}
 	defer closing(r.closeCluster)
-	if r.observer, err = startObserver(r.cluster.ClientConfig(), r.log); err != nil {
+	direct, err := dialMembers(r.cluster.ClientConfig())
+	for _, member := range direct {
+		defer member.Close()
+	}
+	if err != nil {
 		return err
 	}
-	defer closing(r.observer.close)
-	r.resource = resource.Start(r.log, !r.unfenced)
-	defer r.resource.Close()
+	r.observer = observer.Start(direct, r.log)
+	defer closing(r.observer.Close)
+	r.resource = resource.New(r.log, !r.unfenced)
+	r.server = httptest.NewServer(r.resource)
+	defer r.server.Close()
 	defer closing(r.killWorkers)
 	if err := r.startWorkers(); err != nil {
 		return err
@@ -104,6 +110,24 @@ func (r *run) perform(ctx context.Context) (err error) {
 		return err
 	}
 	return r.settle(ctx)
+}
+
+// dialMembers returns a client for each member, which is back as soon as its member is.
+func dialMembers(cfg clientv3.Config) ([]*clientv3.Client, error) {
+	redial := backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1, MaxDelay: 100 * time.Millisecond}
+	cfg.DialOptions = append(cfg.DialOptions,
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: redial, MinConnectTimeout: time.Minute}))
+	var clients []*clientv3.Client
+	for _, endpoint := range cfg.Endpoints {
+		one := cfg
+		one.Endpoints = []string{endpoint}
+		client, err := clientv3.New(one)
+		if err != nil {
+			return clients, err
+		}
+		clients = append(clients, client)
+	}
+	return clients, nil
 }
 
 func (r *run) closeCluster() error {
@@ -141,10 +165,10 @@ func (r *run) settle(ctx context.Context) error {
 	}
 	// Time for a dead worker's lease, a long hold, an election's extension, and gRPC's wait before it dials again.
 	patience := 3*r.profile.ttl + 30*time.Second
-	healed := history.Now()
+	healed := r.log.Now()
 	r.expect(ctx, patience, func(context.Context) error {
-		names, workers := r.resource.WrittenSince(healed, busyNames)
-		if names < len(busyNames) || workers < workerCount {
+		names, workers := r.resource.WrittenSince(healed, workload.BusyNames())
+		if names < len(workload.BusyNames()) || workers < workerCount {
 			return fmt.Errorf("only %d busy names were updated, and only %d workers updated", names, workers)
 		}
 		return nil
@@ -152,24 +176,8 @@ func (r *run) settle(ctx context.Context) error {
 	if err := r.drainWorkers(ctx, patience); err != nil {
 		return err
 	}
-	r.expect(ctx, patience, func(ctx context.Context) error { return r.observer.ask(ctx, r.leftovers) })
+	r.expect(ctx, patience, func(ctx context.Context) error { return r.observer.Ask(ctx, r.observer.Leftovers) })
 	return r.stopWorkers(ctx, patience)
-}
-
-// leftovers returns nil once etcd is empty, and the history has seen it get there.
-func (r *run) leftovers(ctx context.Context, member *clientv3.Client) error {
-	leases, err := member.Leases(ctx)
-	if err != nil {
-		return err
-	}
-	keys, err := member.Get(ctx, "/", clientv3.WithPrefix())
-	if err != nil {
-		return err
-	}
-	if len(leases.Leases) > 0 || len(keys.Kvs) > 0 || r.observer.seen() < keys.Header.Revision {
-		return fmt.Errorf("with the workers idle, etcd still has the leases %x and the keys %v", leases.Leases, keys.Kvs)
-	}
-	return nil
 }
 
 // expect fails the run unless condition returns nil in time.

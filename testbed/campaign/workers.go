@@ -69,8 +69,8 @@ func (r *run) startWorker(s *slot) error {
 	}
 	defer stderr.Close()
 	cmd := exec.Command(r.program, "-name", s.name, "-dir", r.dir, "-seed", fmt.Sprint(r.seed),
-		"-busy", strings.Join(busyNames, ","), "-slow", strings.Join(slowNames, ","), "-ttl", r.profile.ttl.String(),
-		"-resource", r.resource.URL, "-endpoints", strings.Join(s.link.Endpoints(), ","))
+		"-ttl", r.profile.ttl.String(),
+		"-resource", r.server.URL, "-endpoints", strings.Join(s.link.Endpoints(), ","))
 	cmd.Env = append(os.Environ(), "GORACE=halt_on_error=1") // else a later kill would hide the race
 	cmd.Stdout, cmd.Stderr = s.idle, stderr
 	if s.input, err = cmd.StdinPipe(); err != nil {

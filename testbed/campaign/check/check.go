@@ -76,7 +76,7 @@ type Config struct {
 	TTL        time.Duration // of the workers' leases
 	MinUpdates int           // fewer acknowledged updates fail the run
 	Timeout    time.Duration // for the linearizability of one name; running out fails the run
-	PictureDir string        // where a name that is not linearizable is drawn
+	PictureDir string        // where a name that is not linearizable is drawn, if anywhere
 }
 
 // Run applies every rule that a history can decide, which is all but Recovery. The events are in order of time.

@@ -161,6 +161,9 @@ func (f *facts) claimsRemoval(c *call) bool {
 
 // draw writes porcupine's picture, and says where.
 func draw(name string, ops []porcupine.Operation, cfg Config) string {
+	if cfg.PictureDir == "" {
+		return "no picture"
+	}
 	slices.SortFunc(ops, func(a, b porcupine.Operation) int { return int(a.Call - b.Call) })
 	var rows []int64 // until when each row of the picture is taken
 	for i, op := range ops {

@@ -8,9 +8,11 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 )
 
@@ -26,7 +28,7 @@ func BuildWorker(ctx context.Context, dir string, d Defect, race bool) (string, 
 	if err != nil {
 		return "", err
 	}
-	overlay, err := writeOverlay(ctx, dir, patches[d])
+	overlay, err := Overlay(ctx, dir, d)
 	if err != nil {
 		return "", fmt.Errorf("building the %s worker: %w", cmp.Or(d, "plain"), err)
 	}
@@ -36,6 +38,15 @@ func BuildWorker(ctx context.Context, dir string, d Defect, race bool) (string, 
 	return program, err
 }
 
+// Overlay writes a defect's patched files into dir, and returns the path to give to the go command's -overlay. It must
+// run inside the testbed module.
+func Overlay(ctx context.Context, dir string, d Defect) (string, error) {
+	return writeOverlay(ctx, dir, patches[d])
+}
+
+// All returns every defect.
+func All() []Defect { return slices.Sorted(maps.Keys(patches)) }
+
 func writeOverlay(ctx context.Context, dir string, patch []edit) (string, error) {
 	root, err := goCommand(ctx, "list", "-f", "{{.Dir}}", library)
 	if err != nil {
@@ -44,7 +55,7 @@ func writeOverlay(ctx context.Context, dir string, patch []edit) (string, error)
 	var overlay struct{ Replace map[string]string }
 	overlay.Replace = map[string]string{}
 	for _, e := range patch {
-		original, patched := filepath.Join(root, e.file), filepath.Join(dir, e.file)
+		original, patched := filepath.Join(root, e.file), filepath.Join(dir, strings.ReplaceAll(e.file, "/", "_"))
 		source, err := os.ReadFile(cmp.Or(overlay.Replace[original], original))
 		if err != nil {
 			return "", err

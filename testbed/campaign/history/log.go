@@ -15,30 +15,32 @@ const extension = ".jsonl"
 
 // A Log is the history of one process. It is safe for concurrent use.
 type Log struct {
-	process string
-	file    *os.File
+	Clock
+	add   func(Event)
+	close func() error
 }
 
-// Create starts the history of a process in dir.
+// Add stamps an event, and keeps it.
+func (l *Log) Add(e Event) { l.add(e) }
+
+// Close ends the history.
+func (l *Log) Close() error { return l.close() }
+
+// Create starts the history of a process in dir, timed by CLOCK_MONOTONIC. Its Add hands each event to the kernel,
+// where SIGKILL cannot take it back, or panics, because a history with a hole could pass where the whole one fails.
 func Create(dir, process string) (*Log, error) {
-	file, err := os.OpenFile(filepath.Join(dir, process+extension), os.O_WRONLY|os.O_CREATE|os.O_EXCL|os.O_APPEND, 0o644)
+	path := filepath.Join(dir, process+extension)
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL|os.O_APPEND, 0o644)
 	if err != nil {
 		return nil, err
 	}
-	return &Log{process: process, file: file}, nil
+	return &Log{Clock: monotonic{}, close: file.Close, add: func(e Event) {
+		e.At, e.Process = monotonic{}.Now(), process
+		if err := json.NewEncoder(file).Encode(e); err != nil {
+			panic(err)
+		}
+	}}, nil
 }
-
-// Add stamps an event and hands it to the kernel, where SIGKILL cannot take it back. It panics if it cannot, because
-// a history with a hole could pass where the whole one fails.
-func (l *Log) Add(e Event) {
-	e.At, e.Process = Now(), l.process
-	if err := json.NewEncoder(l.file).Encode(e); err != nil {
-		panic(err)
-	}
-}
-
-// Close ends the history. Nothing may be added afterwards.
-func (l *Log) Close() error { return l.file.Close() }
 
 // Read merges the histories in dir by time.
 func Read(dir string) ([]Event, error) {

@@ -22,7 +22,12 @@ func TestHistoriesMergeByTimeWithoutBeingClosed(t *testing.T) {
 	for i := range 3 {
 		logs[i%2].Add(Event{Kind: Call})
 	}
-	if _, err := logs[0].file.WriteString(`{"at":12`); err != nil {
+	file, err := os.OpenFile(filepath.Join(dir, "b"+extension), os.O_WRONLY|os.O_APPEND, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	if _, err := file.WriteString(`{"at":12`); err != nil {
 		t.Fatal(err)
 	}
 	events, err := Read(dir)
@@ -46,8 +51,9 @@ func TestDamagedHistoryIsAnError(t *testing.T) {
 }
 
 func TestTimeOfAgreesWithNow(t *testing.T) {
-	before, now, after := Now(), time.Now(), Now()
-	if got := TimeOf(now.Add(time.Hour)).Add(-time.Hour); got < before.Add(-time.Millisecond) || got > after {
+	var clock monotonic
+	before, now, after := clock.Now(), time.Now(), clock.Now()
+	if got := clock.TimeOf(now.Add(time.Hour)).Add(-time.Hour); got < before.Add(-time.Millisecond) || got > after {
 		t.Fatalf("got %v; want from %v to %v", got, before, after)
 	}
 }

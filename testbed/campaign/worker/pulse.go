@@ -19,7 +19,7 @@ const (
 )
 
 func (p *pulse) run(ctx context.Context) {
-	for sleep(ctx, beat) {
+	for ; ctx.Err() == nil; time.Sleep(beat) {
 		p.mu.Lock()
 		now := time.Now()
 		if now.Sub(p.last) > steady {

@@ -1,4 +1,4 @@
-package main
+package workload
 
 import (
 	"context"
@@ -12,7 +12,7 @@ import (
 
 // An actor is one of the goroutines that share a worker's Client.
 type actor struct {
-	*worker
+	*Worker
 	rng      *rand.Rand
 	names    []string
 	listed   bool
@@ -39,7 +39,7 @@ func (a *actor) run(ctx context.Context, start time.Time) {
 			a.detach(client, a.try(client, a.patience()))
 		case n < 16:
 			g, ok, err := a.resource.Take()
-			if must(err); ok {
+			if a.fine(err) && ok {
 				a.holdGrant(client, g, time.Time{})
 			}
 		case n == 16 && (!a.listed || a.rng.IntN(4) == 0): // it reads every shard, so seldom after the first
@@ -65,7 +65,7 @@ func (a *actor) stay(ctx context.Context) {
 		}
 		held, cancel := context.WithCancel(lock.Context())
 		stop := context.AfterFunc(ctx, cancel)
-		a.holdFor(lock, pause{between(a.rng, 3*a.ttl, 9*a.ttl), held.Done()})
+		a.holdFor(lock, pause{between(a.rng, 3*a.cfg.TTL, 9*a.cfg.TTL), held.Done()})
 		stop()
 		cancel()
 	}
@@ -122,7 +122,7 @@ func (a *actor) hold(lock *etcdlock.Lock) {
 func (a *actor) holdFor(lock *etcdlock.Lock, p pause) {
 	g, lost := history.Grant(lock.Grant()), false
 	a.update(g, p, func() {
-		asked := history.Now()
+		asked := a.log.Now()
 		if lock.Err() != nil {
 			lost = true
 			return
@@ -130,7 +130,7 @@ func (a *actor) holdFor(lock *etcdlock.Lock, p pause) {
 		if lost {
 			a.bugf("%v is held again after its loss", g)
 		}
-		a.log.Add(history.Event{Kind: history.Belief, Grant: g, Start: asked, Until: history.TimeOf(lock.ValidUntil())})
+		a.log.Add(history.Event{Kind: history.Belief, Grant: g, Start: asked, Until: a.log.TimeOf(lock.ValidUntil())})
 	})
 	a.releaseLock(lock)
 }
@@ -158,7 +158,7 @@ func (a *actor) do(client *etcdlock.Client) {
 		c.ret.Grant = g
 		c.end(nil)
 		a.update(g, a.pause(), func() {
-			if asked := history.Now(); a.pulse.running() && held.Err() == nil {
+			if asked := a.log.Now(); (a.cfg.Steady == nil || a.cfg.Steady()) && held.Err() == nil {
 				a.log.Add(history.Event{Kind: history.Belief, Grant: g, Start: asked})
 			}
 		})
@@ -185,7 +185,7 @@ func (a *actor) detach(client *etcdlock.Client, lock *etcdlock.Lock) {
 	}
 	if a.rng.IntN(2) == 0 {
 		taken, err := a.resource.Offer(g)
-		if must(err); taken {
+		if a.fine(err) && taken {
 			return
 		}
 	}
@@ -194,14 +194,14 @@ func (a *actor) detach(client *etcdlock.Client, lock *etcdlock.Lock) {
 
 func (a *actor) holdGrant(client *etcdlock.Client, g history.Grant, validUntil time.Time) {
 	a.update(g, a.pause(), func() {
-		if time.Until(validUntil) < a.ttl*4/5 {
+		if time.Until(validUntil) < a.cfg.TTL*4/5 {
 			if until, ok := a.renew(client, g); ok {
 				validUntil = until
 			}
 		}
-		if asked := history.Now(); time.Now().Before(validUntil) {
+		if asked := a.log.Now(); time.Now().Before(validUntil) {
 			a.log.Add(history.Event{
-				Kind: history.Belief, Op: history.OpDetach, Grant: g, Start: asked, Until: history.TimeOf(validUntil),
+				Kind: history.Belief, Op: history.OpDetach, Grant: g, Start: asked, Until: a.log.TimeOf(validUntil),
 			})
 		}
 	})

@@ -1,4 +1,4 @@
-package main
+package workload
 
 import (
 	"context"
@@ -11,11 +11,12 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/campaign/history"
 )
 
-// A tap writes down, from beneath the library, what it asked of etcd and what etcd promised. A request is in the
-// history before it is sent, and a reply before the library sees it.
 type tap struct{ log *history.Log }
 
-func (t tap) dialOptions() []grpc.DialOption {
+// Tap returns the options for a worker's etcd client. They write down, from beneath the library, what it asked of etcd
+// and what etcd promised. A request is in the history before it is sent, and a reply before the library sees it.
+func Tap(log *history.Log) []grpc.DialOption {
+	t := tap{log}
 	return []grpc.DialOption{grpc.WithChainUnaryInterceptor(t.unary), grpc.WithChainStreamInterceptor(t.stream)}
 }
 
@@ -25,7 +26,7 @@ func (t tap) unary(ctx context.Context, method string, req, reply any, cc *grpc.
 	if revoke, ok := req.(*pb.LeaseRevokeRequest); ok {
 		t.log.Add(history.Event{Kind: history.Revoke, Lease: revoke.ID})
 	}
-	sent := history.Now()
+	sent := t.log.Now()
 	err := invoke(ctx, method, req, reply, cc, opts...)
 	switch reply := reply.(type) {
 	case *pb.LeaseGrantResponse:
@@ -64,7 +65,7 @@ func (s *tappedStream) SendMsg(m any) error {
 	if req, ok := m.(*pb.LeaseKeepAliveRequest); ok {
 		s.log.Add(history.Event{Kind: history.KeepAlive, Lease: req.ID})
 		s.mu.Lock()
-		s.sent = append(s.sent, history.Now())
+		s.sent = append(s.sent, s.log.Now())
 		s.mu.Unlock()
 	}
 	return s.ClientStream.SendMsg(m)

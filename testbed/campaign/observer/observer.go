@@ -1,4 +1,5 @@
-package main
+// Package observer writes etcd's own account of a run into the history, without the library.
+package observer
 
 import (
 	"context"
@@ -10,8 +11,6 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/testbed/campaign/history"
@@ -22,13 +21,13 @@ const (
 	witnessPrefix = "/witness/"
 )
 
-func recordKey(name string) string {
+// RecordKey returns the key of a name's record.
+func RecordKey(name string) string {
 	return fmt.Sprintf("%s%02d/%s", recordPrefix, etcdlock.Shard(name), name)
 }
 
-// An observer copies etcd's own account of a run into the history, without the library. It has a direct connection to
-// each member, and takes each revision from whichever tells of it first.
-type observer struct {
+// An Observer has a direct connection to each member, and takes each revision from whichever tells of it first.
+type Observer struct {
 	log     *history.Log
 	members []*clientv3.Client
 	stop    context.CancelFunc
@@ -40,54 +39,41 @@ type observer struct {
 	err       error
 }
 
-func startObserver(cfg clientv3.Config, log *history.Log) (*observer, error) {
+// Start observes a new cluster, through a client for each member. The caller closes those, after the Observer.
+func Start(members []*clientv3.Client, log *history.Log) *Observer {
 	ctx, stop := context.WithCancel(context.Background())
-	o := &observer{log: log, stop: stop, revision: 1, witnessed: map[int64]bool{}}
-	redial := backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1, MaxDelay: 100 * time.Millisecond}
-	cfg.DialOptions = append(cfg.DialOptions,
-		grpc.WithConnectParams(grpc.ConnectParams{Backoff: redial, MinConnectTimeout: time.Minute}))
-	for _, endpoint := range cfg.Endpoints {
-		one := cfg
-		one.Endpoints = []string{endpoint}
-		member, err := clientv3.New(one)
-		if err != nil {
-			return nil, errors.Join(err, o.close())
-		}
-		o.members = append(o.members, member)
-	}
+	o := &Observer{log: log, members: members, stop: stop, revision: 1, witnessed: map[int64]bool{}}
 	for _, member := range o.members {
 		o.tasks.Go(func() { o.watch(ctx, member) })
 		o.tasks.Go(func() { o.probe(ctx, member) })
 	}
-	return o, nil
+	return o
 }
 
-// close also reports a hole in the history.
-func (o *observer) close() error {
+// Close also reports a hole in the history.
+func (o *Observer) Close() error {
 	o.stop()
 	o.tasks.Wait()
-	for _, member := range o.members {
-		_ = member.Close()
-	}
 	return o.err
 }
 
-func (o *observer) seen() int64 {
+// Seen returns the revision up to which the history is whole.
+func (o *Observer) Seen() int64 {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	return o.revision
 }
 
-func (o *observer) watch(ctx context.Context, member *clientv3.Client) {
+func (o *Observer) watch(ctx context.Context, member *clientv3.Client) {
 	for ok := true; ok; ok = sleep(ctx, 50*time.Millisecond) {
 		// This ends when a member that has fallen behind finds its revision compacted.
-		for resp := range member.Watch(ctx, "/", clientv3.WithPrefix(), clientv3.WithRev(o.seen()+1)) {
+		for resp := range member.Watch(ctx, "/", clientv3.WithPrefix(), clientv3.WithRev(o.Seen()+1)) {
 			o.record(ctx, resp.Events)
 		}
 	}
 }
 
-func (o *observer) record(ctx context.Context, events []*clientv3.Event) {
+func (o *Observer) record(ctx context.Context, events []*clientv3.Event) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	known := o.revision // a revision's events come in one response
@@ -124,8 +110,8 @@ func (o *observer) record(ctx context.Context, events []*clientv3.Event) {
 }
 
 // witness attaches a key to a lease, which makes the lease's end an event. It does not prolong the lease.
-func (o *observer) witness(ctx context.Context, lease int64) {
-	_ = o.ask(ctx, func(ctx context.Context, member *clientv3.Client) error {
+func (o *Observer) witness(ctx context.Context, lease int64) {
+	_ = o.Ask(ctx, func(ctx context.Context, member *clientv3.Client) error {
 		_, err := member.Put(ctx, fmt.Sprint(witnessPrefix, lease), "", clientv3.WithLease(clientv3.LeaseID(lease)))
 		if errors.Is(err, rpctypes.ErrLeaseNotFound) {
 			return nil
@@ -135,10 +121,10 @@ func (o *observer) witness(ctx context.Context, lease int64) {
 }
 
 // probe gives revisions an earliest time, as a watch gives them only a latest.
-func (o *observer) probe(ctx context.Context, member *clientv3.Client) {
+func (o *Observer) probe(ctx context.Context, member *clientv3.Client) {
 	for sleep(ctx, 150*time.Millisecond) {
 		attempt, cancel := context.WithTimeout(ctx, time.Second)
-		sent := history.Now()
+		sent := o.log.Now()
 		if resp, err := member.Get(attempt, "/"); err == nil {
 			o.log.Add(history.Event{Kind: history.Probe, Start: sent, Revision: resp.Header.Revision, Term: resp.Header.RaftTerm})
 		}
@@ -146,8 +132,8 @@ func (o *observer) probe(ctx context.Context, member *clientv3.Client) {
 	}
 }
 
-// ask tries the members in turn until one gives request no error, or ctx ends.
-func (o *observer) ask(ctx context.Context, request func(context.Context, *clientv3.Client) error) error {
+// Ask tries the members in turn until one gives request no error, or ctx ends.
+func (o *Observer) Ask(ctx context.Context, request func(context.Context, *clientv3.Client) error) error {
 	for i := 0; ; i++ {
 		attempt, cancel := context.WithTimeout(ctx, time.Second)
 		err := request(attempt, o.members[i%len(o.members)])
@@ -156,4 +142,29 @@ func (o *observer) ask(ctx context.Context, request func(context.Context, *clien
 			return err
 		}
 	}
+}
+
+// Leftovers returns nil once etcd is empty, and the history has seen it get there.
+func (o *Observer) Leftovers(ctx context.Context, member *clientv3.Client) error {
+	leases, err := member.Leases(ctx)
+	if err != nil {
+		return err
+	}
+	keys, err := member.Get(ctx, "/", clientv3.WithPrefix())
+	if err != nil {
+		return err
+	}
+	if len(leases.Leases) > 0 || len(keys.Kvs) > 0 || o.Seen() < keys.Header.Revision {
+		return fmt.Errorf("with the workers idle, etcd still has the leases %x and the keys %v", leases.Leases, keys.Kvs)
+	}
+	return nil
+}
+
+// sleep reports whether ctx lasted.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+	return ctx.Err() == nil
 }

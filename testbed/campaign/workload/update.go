@@ -1,4 +1,4 @@
-package main
+package workload
 
 import (
 	"time"
@@ -17,7 +17,7 @@ type pause struct {
 func (a *actor) update(g history.Grant, p pause, sample func()) {
 	const sampleEvery = 50 * time.Millisecond
 	parent, ok, err := a.resource.Read(g)
-	if must(err); !ok {
+	if !a.fine(err) || !ok {
 		return
 	}
 	end := time.Now().Add(p.length)
@@ -30,15 +30,15 @@ func (a *actor) update(g history.Grant, p pause, sample func()) {
 	}
 	id := a.newID()
 	ok, err = a.resource.Write(g, id, parent)
-	if must(err); ok {
+	if a.fine(err) && ok {
 		a.log.Add(history.Event{Kind: history.Acked, ID: id, Grant: g})
 	}
 }
 
 // pause is mostly short. A few need renewals, and those fill over half of the time that locks are held, at any TTL.
 func (a *actor) pause() pause {
-	if between(a.rng, 0, a.ttl) < 150*time.Millisecond {
-		return pause{length: between(a.rng, a.ttl*2/5, a.ttl*7/5)}
+	if between(a.rng, 0, a.cfg.TTL) < 150*time.Millisecond {
+		return pause{length: between(a.rng, a.cfg.TTL*2/5, a.cfg.TTL*7/5)}
 	}
 	return pause{length: between(a.rng, 5*time.Millisecond, 150*time.Millisecond)}
 }

@@ -1,4 +1,4 @@
-package main
+package workload
 
 import (
 	"context"
@@ -10,13 +10,13 @@ import (
 
 // A call is one that is in the history, and has yet to return.
 type call struct {
-	w   *worker
+	w   *Worker
 	ctx context.Context
 	op  history.Op
 	ret history.Event
 }
 
-func (w *worker) call(ctx context.Context, op history.Op, g history.Grant) *call {
+func (w *Worker) call(ctx context.Context, op history.Op, g history.Grant) *call {
 	id := w.newID()
 	w.log.Add(history.Event{Kind: history.Call, ID: id, Op: op, Grant: g})
 	return &call{w, ctx, op, history.Event{Kind: history.Return, ID: id, Op: op}}

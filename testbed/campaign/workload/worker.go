@@ -1,0 +1,129 @@
+// Package workload is what a worker does with the library, and writes down. It keeps no global state and does no I/O
+// of its own, so many workers can run in one process, on fake time.
+package workload
+
+import (
+	"context"
+	"fmt"
+	"hash/crc32"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/testbed/campaign/history"
+	"github.com/etcdlock/etcdlock/testbed/campaign/resource"
+)
+
+// sharedHolder is every worker's default identity: acquisitions must exclude each other even so.
+const sharedHolder = "anyone"
+
+// BusyNames returns the locks that change hands often. Faults aim at their holders only, so that some other holds last.
+func BusyNames() []string { return numbered("lock-", 8) }
+
+func slowNames() []string { return numbered("slow-", 3) }
+
+func numbered(prefix string, n int) []string {
+	names := make([]string, n)
+	for i := range names {
+		names[i] = fmt.Sprint(prefix, i)
+	}
+	return names
+}
+
+// Config describes a [Worker].
+type Config struct {
+	Name     string // unique in the run, and that of its Log
+	Seed     uint64 // of the run
+	TTL      time.Duration
+	Log      *history.Log
+	Etcd     *clientv3.Client // dialled with [Tap] on the same Log
+	Resource resource.Transport
+	// Steady, if set, reports whether the process has been running long enough for overdue timers to have fired.
+	Steady func() bool
+}
+
+// A Worker is one user of the library, with one Client at a time.
+type Worker struct {
+	cfg      Config
+	log      *history.Log
+	resource resource.Client
+	client   atomic.Pointer[etcdlock.Client]
+	ids      atomic.Int64
+}
+
+// New opens a Worker's Client.
+func New(cfg Config) (*Worker, error) {
+	w := &Worker{cfg: cfg, log: cfg.Log, resource: resource.Client{Transport: cfg.Resource, Worker: cfg.Name}}
+	client, err := w.newClient()
+	if err != nil {
+		return nil, err
+	}
+	w.client.Store(client)
+	return w, nil
+}
+
+// Run works until ctx ends, and finishes the turns under way. The Client stays open, so that anything it still renews
+// stays in sight.
+func (w *Worker) Run(ctx context.Context) {
+	const actors = 4
+	var work sync.WaitGroup
+	start, seed := time.Now(), w.cfg.Seed<<32|uint64(crc32.ChecksumIEEE([]byte(w.cfg.Name)))
+	rng := func(i uint64) *rand.Rand { return rand.New(rand.NewPCG(seed, i)) }
+	for i := range uint64(actors) {
+		work.Go(func() { (&actor{Worker: w, rng: rng(i), names: BusyNames()}).run(ctx, start) })
+	}
+	work.Go(func() { (&actor{Worker: w, rng: rng(actors), names: slowNames()}).stay(ctx) })
+	work.Go(func() { w.replaceClients(ctx, rng(actors+1)) })
+	work.Wait()
+}
+
+// Close closes the Client, after Run has returned.
+func (w *Worker) Close() { w.close(w.client.Load()) }
+
+func (w *Worker) newClient() (*etcdlock.Client, error) {
+	return etcdlock.New(w.cfg.Etcd, etcdlock.Config{Holder: sharedHolder, TTL: w.cfg.TTL})
+}
+
+// replaceClients closes the Client now and then, under whatever it is doing.
+func (w *Worker) replaceClients(ctx context.Context, rng *rand.Rand) {
+	for sleep(ctx, between(rng, 2*w.cfg.TTL, 12*w.cfg.TTL)) {
+		if client, err := w.newClient(); w.fine(err) {
+			w.close(w.client.Swap(client))
+		}
+	}
+}
+
+func (w *Worker) close(client *etcdlock.Client) {
+	w.call(context.Background(), history.OpClose, history.Grant{}).end(client.Close())
+}
+
+func (w *Worker) newID() string { return fmt.Sprintf("%s-%d", w.cfg.Name, w.ids.Add(1)) }
+
+func (w *Worker) bugf(format string, args ...any) {
+	w.log.Add(history.Event{Kind: history.Bug, Detail: fmt.Sprintf(format, args...)})
+}
+
+// fine reports whether err is nil, and otherwise fails the run.
+func (w *Worker) fine(err error) bool {
+	if err != nil {
+		w.bugf("%v", err)
+	}
+	return err == nil
+}
+
+// sleep reports whether ctx lasted.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+	return ctx.Err() == nil
+}
+
+func between(rng *rand.Rand, least, most time.Duration) time.Duration {
+	return least + time.Duration(rng.Int64N(int64(most-least)))
+}
