@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
+
+	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
 func TestMain(m *testing.M) {
@@ -38,6 +40,8 @@ func TestEachPartRunsAndReports(t *testing.T) {
 	}{
 		{"-rounds 1 -round 50ms -rows cycle1|refuse64same|hot2", nil, []string{"Raw put", "one name", "2 clients, Mutex"}},
 		{"hold -locks 20 -periods 1 -ttl 3s", nil, []string{`\| 20 \| 0 \|.* [1-9][\d.]* s \|\n`}},
+		{"hold -by do -locks 20 -periods 1 -ttl 3s", nil, []string{"by do", `\| 20 \| 0 \|`}},
+		{"fleet -rows rare -gap 100ms", nil, []string{`rare-mutex \| 1 \|`, `rare-do \| 1 \|.*\| 0 \| met`}},
 		{"soak -cycles 100 -callers 8", errTooShort, []string{"retention=30s", "100 cycles without an error"}},
 		{"latency -round 300ms -rates 100 -callers 4", nil, []string{"3 members", `\| 100 \| \d\d \|`, `\| 4 \| \d`}},
 	} {
@@ -74,6 +78,8 @@ func TestBadArgumentsAreRefused(t *testing.T) {
 		"tabel": "unknown part", "-rounds 0": "above zero", "-round -1s": "above zero", "-rows cycle": "no row",
 		"-rows (": "-rows", "-rounds 1 soak": "before the flags", "hold -locks 1,x": "above zero",
 		"-etcd v2": "unknown etcd version", "-members 2": "1 or 3", "-ours -svg x": "leaves none",
+		"hold -by x": "want one of", "fleet -rows crowd": "no row", "fleet -members 1,2": "1 or 3",
+		"fleet -etcd v3.7.4,v2": "unknown etcd version",
 	} {
 		err := run(t.Context(), strings.Fields(command), io.Discard, io.Discard)
 		if err == nil || !strings.Contains(err.Error(), want) {
@@ -159,5 +165,100 @@ func TestArrivalsComeAtTheRateAsked(t *testing.T) {
 	t.Parallel()
 	if n := len(arrivals(116, 1000*time.Second)); math.Abs(float64(n)-116_000) > 1160 {
 		t.Errorf("got %d arrivals in 1,000 s at 116 a second", n)
+	}
+}
+
+func TestTheFleetMeetsEachFault(t *testing.T) {
+	t.Parallel()
+	const s = time.Second
+	for _, c := range []struct {
+		row  fleetRow
+		err  error
+		want []string
+	}{
+		{ // The pause outlasts the TTL, so all 12 standing locks must be counted as lost.
+			fleetRow{"pause-do", scenario{pause: 5 * s}, byDo, []requirement{noLockLost}}, errMissed,
+			[]string{`pause-do \| [1-9]\d \|.* \| [4-9]\.\d\d s \|  \| \*\*missed\*\*: no lock lost`},
+		},
+		{
+			fleetRow{"death-acquire", scenario{dying: 20}, byAcquire, nil}, nil,
+			[]string{`\| 20 free after [1-9]`},
+		},
+		{
+			fleetRow{"waiters", scenario{waiters: 20}, byDo, []requirement{allServed}}, nil,
+			[]string{`waiters-mutex .* 20 of 20 served`, `waiters \|.* [\d.]+ / [\d.]+ \| [\d.]+ / [\d.]+ \|.* met`},
+		},
+	} {
+		t.Run(c.row.id, func(t *testing.T) {
+			t.Parallel()
+			c.row.clients, c.row.rate, c.row.recovery = 2, 20, 2*s
+			f := &fleet{delay: time.Millisecond, ttl: 3 * s, steady: s, timeout: 10 * s, oursOnly: c.row.waiters == 0}
+			var out strings.Builder
+			cfg := cluster.Config{Members: 1, Slowable: true}
+			if err := f.compare(t.Context(), &env{out: &out, log: t.Output()}, cfg, []fleetRow{c.row}); !errors.Is(err, c.err) {
+				t.Errorf("got %v, want %v", err, c.err)
+			}
+			wantMatches(t, out.String(), c.want...)
+		})
+	}
+}
+
+func TestCallsAreNormalOnlyAfterTheLastBadSecond(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		bad  arrival
+		n    int // of the 20 calls in the fourth second
+		want time.Duration
+	}{
+		"a few slow": {arrival{took: time.Second}, 2, 0},
+		"many slow":  {arrival{took: time.Second}, 3, 4 * time.Second},
+		"many late":  {arrival{took: 1, late: time.Second}, 3, 4 * time.Second},
+		"unanswered": {arrival{}, 3, 4 * time.Second},
+		"one failed": {arrival{took: 1, err: io.EOF}, 1, 4 * time.Second},
+	} {
+		var s stream
+		from := time.Now()
+		for i := range 200 {
+			a := arrival{took: time.Millisecond}
+			if 60 <= i && i < 60+c.n {
+				a = c.bad
+			}
+			a.due = from.Add(time.Duration(i) * 50 * time.Millisecond)
+			s.arrivals = append(s.arrivals, a)
+		}
+		if got := s.normalSince(from, 10); got != c.want {
+			t.Errorf("%s: got %v, want %v", name, got, c.want)
+		}
+	}
+}
+
+func TestEachRequirementCanBeMissed(t *testing.T) {
+	t.Parallel()
+	all := []requirement{noLockLost, noCallFailed, noWriteFailed, allServed, fewLeaseEnds, normalInTime, freeInTime}
+	for want, spoil := range map[string]func(*fleetOutcome){
+		"":                                 func(*fleetOutcome) {},
+		"no lock lost":                     func(o *fleetOutcome) { o.lost++ },
+		"no call failed":                   func(o *fleetOutcome) { o.failed++ },
+		"no write failed":                  func(o *fleetOutcome) { o.failedWrites++ },
+		"under 10 lease ends a second":     func(o *fleetOutcome) { o.leaseEnds++ },
+		"normal within 5s":                 func(o *fleetOutcome) { o.normalAfter = never },
+		"all served;free within 12s":       func(o *fleetOutcome) { o.left++ },
+		"normal within 5s;free within 12s": func(o *fleetOutcome) { o.normalAfter++; o.doneAfter++ },
+	} {
+		o := fleetOutcome{ttl: 10 * time.Second, leaseEnds: 9, normalAfter: 5 * time.Second, doneAfter: 12 * time.Second}
+		o.recovery = 5 * time.Second
+		spoil(&o)
+		if got := strings.Join(o.missed(all), ";"); got != want {
+			t.Errorf("missed %q, want %q", got, want)
+		}
+	}
+}
+
+func TestRequestsSideBySideAreOneRoundTrip(t *testing.T) {
+	t.Parallel()
+	at := time.UnixMilli
+	log := requestLog{requests: []request{{at(0), at(11)}, {at(10), at(20)}, {at(15), at(21)}, {at(22), at(30)}}}
+	if got := log.roundTrips(at(5)); got != 2 {
+		t.Errorf("got %d round trips, want 2", got)
 	}
 }

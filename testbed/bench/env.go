@@ -39,16 +39,20 @@ func (e *env) start(ctx context.Context, flags ...string) (err error) {
 	if e.cluster, err = cluster.Start(ctx, cfg); err != nil {
 		return err
 	}
-	e.printf("`%s`\n\n", strings.TrimSpace("go run ./bench "+e.command))
-	e.printf("- Machine: %d cores of %s, %.1f GiB, %s/%s, shared by the clients and etcd; load average %s at the start.\n",
-		runtime.NumCPU(), procField("/proc/cpuinfo", `model name\s*: (.*)`), procKiB("/proc/meminfo", "MemTotal")/mib,
-		runtime.GOOS, runtime.GOARCH, procField("/proc/loadavg", `(\S+)`))
+	e.introduce()
 	e.printf("- etcd %s: %s on loopback, fsync on. Client %s, %s.\n",
 		e.version, plural(e.members, "member"), version.Version, runtime.Version())
 	if len(flags) > 0 {
 		e.printf("- etcd's flags: `%s`.\n", strings.Join(flags, " "))
 	}
 	return nil
+}
+
+func (e *env) introduce() {
+	e.printf("`%s`\n\n", strings.TrimSpace("go run ./bench "+e.command))
+	e.printf("- Machine: %d cores of %s, %.1f GiB, %s/%s, shared by the clients and etcd; load average %s at the start.\n",
+		runtime.NumCPU(), procField("/proc/cpuinfo", `model name\s*: (.*)`), procKiB("/proc/meminfo", "MemTotal")/mib,
+		runtime.GOOS, runtime.GOARCH, procField("/proc/loadavg", `(\S+)`))
 }
 
 // tidy removes what one measurement left in etcd, so that the next does not pay for it.

@@ -37,6 +37,15 @@ func pluck[T, U any](items []T, field func(T) U) []U {
 	return values
 }
 
+func count[T any](items []T, counts func(T) bool) (n int) {
+	for _, item := range items {
+		if counts(item) {
+			n++
+		}
+	}
+	return n
+}
+
 func sum(values []int) (total int) {
 	for _, v := range values {
 		total += v

@@ -10,9 +10,11 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"strings"
 	"syscall"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 
@@ -28,6 +30,7 @@ const holdPrefix = "/hold"
 
 type holdOrder struct {
 	Endpoints      []string
+	Way            way
 	Locks, Periods int
 	TTL            time.Duration
 	Profile        string
@@ -47,7 +50,8 @@ type hold struct {
 }
 
 func (h *hold) flags(fs *flag.FlagSet, _ *settings) {
-	h.counts = counts{1000, 10000}
+	h.counts, h.Way = counts{1000, 10000}, byAcquire
+	fs.Var(&h.Way, "by", "the `way` to take them: acquire, share (with ShareLeases), do or mutex")
 	fs.Var(&h.counts, "locks", "`list` of how many locks to hold")
 	fs.IntVar(&h.Periods, "periods", 8, "renewal periods to measure")
 	fs.DurationVar(&h.TTL, "ttl", 10*time.Second, "the locks' TTL")
@@ -57,8 +61,8 @@ func (h *hold) run(ctx context.Context, e *env) (faults error) {
 	if err := e.start(ctx); err != nil {
 		return err
 	}
-	e.printf("- One Client in a process of its own, TTL %v, measured over %s of %v and then killed with SIGKILL.\n",
-		h.TTL, plural(h.Periods, "renewal period"), h.period())
+	e.printf("- One Client in a process of its own, by %s, TTL %v, measured over %s of %v and then killed with SIGKILL.\n",
+		h.Way, h.TTL, plural(h.Periods, "renewal period"), h.period())
 	e.header("Locks", "Lost", "Share of a core", "per 1,000 locks", "Heap + stacks per lock", "RSS per lock",
 		"First free after", "Last free after")
 	order := h.holdOrder
@@ -89,49 +93,72 @@ func (h *hold) run(ctx context.Context, e *env) (faults error) {
 func holdAndKill(ctx context.Context, e *env, o holdOrder) (report holdReport, freed []time.Duration, err error) {
 	ctx, cancel := context.WithTimeout(ctx, time.Duration(o.Periods+5)*o.period()+2*patience)
 	defer cancel()
-	order, err := json.Marshal(o)
+	holder, report, err := startHolder(ctx, o, e.log)
 	if err != nil {
 		return report, nil, err
+	}
+	records, freed, err := killHolder(ctx, e.cluster.Client(), holder)
+	report.Lost = max(report.Lost, o.Locks-records)
+	return report, freed, err
+}
+
+// startHolder returns when the holder has its locks and has reported. It lives until it is killed, or ctx ends.
+func startHolder(ctx context.Context, o holdOrder, log io.Writer) (_ *cluster.Process, report holdReport, _ error) {
+	order, err := json.Marshal(o)
+	if err != nil {
+		return nil, report, err
 	}
 	reports, stdout, err := os.Pipe()
 	if err != nil {
-		return report, nil, err
+		return nil, report, err
 	}
 	defer reports.Close()
 	cmd := exec.CommandContext(ctx, "/proc/self/exe")
-	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), holderEnv+"="+string(order)), stdout, e.log
+	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), holderEnv+"="+string(order)), stdout, log
 	holder, err := cluster.StartProcess(cmd)
 	stdout.Close()
 	if err != nil {
-		return report, nil, err
+		return nil, report, err
 	}
-	defer func() { err = errors.Join(err, holder.Kill()) }()
 	if err := json.NewDecoder(reports).Decode(&report); err != nil {
-		return report, nil, fmt.Errorf("the holder gave no report: %w", cmp.Or(ctx.Err(), err))
+		return nil, report, errors.Join(fmt.Errorf("the holder gave no report: %w", cmp.Or(ctx.Err(), err)), holder.Kill())
 	}
+	return holder, report, nil
+}
 
-	etcd := e.cluster.Client()
-	held, err := etcd.Get(ctx, holdPrefix, clientv3.WithPrefix(), clientv3.WithCountOnly())
+// killHolder returns how many records the holder had, and how long after the kill each went.
+func killHolder(ctx context.Context, etcd *clientv3.Client, holder *cluster.Process) (int, []time.Duration, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	held, err := etcd.Get(ctx, holdPrefix, clientv3.WithPrefix(), clientv3.WithKeysOnly())
 	if err != nil {
-		return report, nil, err
+		return 0, nil, errors.Join(err, holder.Kill())
 	}
-	report.Lost = max(report.Lost, o.Locks-int(held.Count))
+	records := count(held.Kvs, isRecord)
 	deletes := etcd.Watch(ctx, holdPrefix, clientv3.WithPrefix(), clientv3.WithFilterPut(),
 		clientv3.WithRev(held.Header.Revision+1))
 	killed := time.Now()
 	if err := holder.Kill(); err != nil {
-		return report, nil, err
+		return records, nil, err
 	}
-	for len(freed) < int(held.Count) {
+	var freed []time.Duration
+	for len(freed) < records {
 		response := <-deletes
 		if err := cmp.Or(ctx.Err(), response.Err()); err != nil {
-			return report, nil, fmt.Errorf("only %d records went: %w", len(freed), err)
+			return records, freed, fmt.Errorf("only %d records went: %w", len(freed), err)
 		}
-		for range response.Events {
-			freed = append(freed, time.Since(killed))
+		for _, event := range response.Events {
+			if isRecord(event.Kv) {
+				freed = append(freed, time.Since(killed))
+			}
 		}
 	}
-	return report, freed, nil
+	return records, freed, nil
+}
+
+// isRecord leaves out the keys that the library keeps for its leases.
+func isRecord(kv *mvccpb.KeyValue) bool {
+	return !strings.HasPrefix(string(kv.Key), holdPrefix+"/leases/")
 }
 
 // holdIfChild does not return in the holder's process.
@@ -151,23 +178,13 @@ func holdIfChild() {
 
 // hold takes the locks, reports their cost, and goes on holding them.
 func (o holdOrder) hold(ctx context.Context, out io.Writer) error {
-	etcd, err := clientv3.New(clientv3.Config{Endpoints: o.Endpoints, Logger: zap.NewNop()})
+	n, err := newNode(ctx, clientv3.Config{Endpoints: o.Endpoints, Logger: zap.NewNop()}, o.Way,
+		etcdlock.Config{Prefix: holdPrefix, TTL: o.TTL, RenewEvery: o.period()})
 	if err != nil {
 		return err
 	}
-	client, err := etcdlock.New(etcd, etcdlock.Config{Prefix: holdPrefix, TTL: o.TTL, RenewEvery: o.period()})
-	if err != nil {
-		return err
-	}
-	if _, err := etcd.Get(ctx, holdPrefix); err != nil { // the connection is no cost of the locks
-		return err
-	}
-	locks := make([]*etcdlock.Lock, o.Locks)
 	liveBefore, rssBefore := memory()
-	err = inParallel(ctx, 64, o.Locks, func(ctx context.Context, i int) (err error) {
-		locks[i], err = client.Acquire(ctx, lockName(i))
-		return err
-	})
+	locks, err := n.takeMany(ctx, o.Locks)
 	if err != nil {
 		return err
 	}
@@ -187,11 +204,7 @@ func (o holdOrder) hold(ctx context.Context, out io.Writer) error {
 	}
 	live, rss := memory()
 	report.Live, report.RSS = live-liveBefore, rss-rssBefore
-	for _, l := range locks {
-		if l.Err() != nil {
-			report.Lost++
-		}
-	}
+	report.Lost = count(locks, func(l held) bool { return l.err() != nil })
 	if err := json.NewEncoder(out).Encode(report); err != nil {
 		return err
 	}

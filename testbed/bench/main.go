@@ -4,9 +4,10 @@
 //	go run ./bench hold [flags]      what holding many locks costs, and how soon they are free after a kill
 //	go run ./bench soak [flags]      whether anything grows over a day's load
 //	go run ./bench latency [flags]   latency at a given load, and the ceiling, on three members
+//	go run ./bench fleet [flags]     whether many Clients, a slow disk and faults leave etcd standing: see README.md
 //
 // Each part lists its flags for -h. A missed speed goal is printed as such. Only a fault makes the command fail: an
-// error, two holders, a lost lock, or growth in the soak.
+// error, two holders, a lost lock, growth in the soak, or a requirement that the fleet misses.
 package main
 
 import (
@@ -55,16 +56,20 @@ func run(ctx context.Context, args []string, out, log io.Writer) error {
 	if len(args) > 0 && !strings.HasPrefix(args[0], "-") {
 		name, args = args[0], args[1:]
 	}
-	p, ok := map[string]part{"table": &table{}, "hold": &hold{}, "soak": &soak{}, "latency": &latency{}}[name]
+	p, ok := map[string]part{
+		"table": &table{}, "hold": &hold{}, "soak": &soak{}, "latency": &latency{}, "fleet": &fleet{},
+	}[name]
 	if !ok {
-		return fmt.Errorf("unknown part %q: want table, hold, soak or latency", name)
+		return fmt.Errorf("unknown part %q: want table, hold, soak, latency or fleet", name)
 	}
-	fs := flag.NewFlagSet("bench [table|hold|soak|latency]; for "+name, flag.ContinueOnError)
+	fs := flag.NewFlagSet("bench [table|hold|soak|latency|fleet]; for "+name, flag.ContinueOnError)
 	fs.SetOutput(log)
 	p.flags(fs, &e.settings)
-	fs.StringVar(&e.version, "etcd", string(cluster.V37), fmt.Sprint("etcd `version`, one of ", cluster.Versions()))
-	fs.IntVar(&e.members, "members", e.members, "etcd members, 1 or 3")
-	fs.StringVar(&e.profile, "cpuprofile", "", "write the client's CPU profile to `file` (hold appends the count)")
+	if fs.Lookup("etcd") == nil { // fleet takes lists
+		fs.StringVar(&e.version, "etcd", string(cluster.V37), fmt.Sprint("etcd `version`, one of ", cluster.Versions()))
+		fs.IntVar(&e.members, "members", e.members, "etcd members, 1 or 3")
+	}
+	fs.StringVar(&e.profile, "cpuprofile", "", "write the client's CPU profile to `file` (hold and fleet append the row)")
 	if err := fs.Parse(args); err != nil {
 		return err
 	}
