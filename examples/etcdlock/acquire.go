@@ -4,8 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os/signal"
-	"syscall"
+	"os"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -21,13 +20,13 @@ func acquireCommand(s *settings) *cobra.Command {
 		Short: "Take a lock for one lease, and print its token",
 		Args:  exactArgs(1),
 	}
-	patience := newPatience(cmd)
+	waiting := newWaiting(cmd, os.Stderr) // stdout is for the token
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
 		if s.holder == "" {
 			return errNoHolder
 		}
 		return s.withClient(etcdlock.Config{}, func(ctx context.Context, client *etcdlock.Client) error {
-			lock, err := patience.acquire(ctx, client, args[0])
+			lock, err := waiting.acquire(ctx, client, args[0])
 			if err != nil {
 				return err
 			}
@@ -36,9 +35,8 @@ func acquireCommand(s *settings) *cobra.Command {
 			if _, err := client.Renew(ctx, lock.Grant()); err != nil {
 				return err
 			}
-			signal.Ignore(syscall.SIGPIPE)
 			if _, err := fmt.Println(lock.Token()); err != nil {
-				return err
+				return &exitError{exitOther, err}
 			}
 			_, err = lock.Detach()
 			return err
@@ -60,7 +58,7 @@ func renewCommand(s *settings) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return s.withClient(etcdlock.Config{}, func(ctx context.Context, client *etcdlock.Client) error {
+			return s.briefly(func(ctx context.Context, client *etcdlock.Client) error {
 				// A script that asked for more than it got would work on unlocked. A renewal is good for 9/10 of a lease.
 				wanted := time.Now().Add(s.ttl.Duration / 10 * 9)
 				until, err := client.Renew(ctx, etcdlock.Grant{Name: args[0], Holder: s.holder, Token: token})
@@ -88,7 +86,7 @@ func releaseCommand(s *settings) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return s.withClient(etcdlock.Config{}, func(ctx context.Context, client *etcdlock.Client) error {
+		return s.briefly(func(ctx context.Context, client *etcdlock.Client) error {
 			grant := etcdlock.Grant{Name: args[0], Holder: s.holder, Token: token}
 			if *force {
 				found, err := client.Inspect(ctx, grant.Name)

@@ -26,17 +26,45 @@ func TestALockThatWasWaitedForLastsAWholeLease(t *testing.T) {
 	}
 }
 
-func TestATokenThatNobodyReadsLeavesNoLock(t *testing.T) {
-	t.Parallel()
+func brokenPipe(t *testing.T) *os.File {
 	reader, writer, err := os.Pipe()
 	check(t, err)
-	defer writer.Close()
+	t.Cleanup(func() { writer.Close() })
 	check(t, reader.Close())
 	// A process that another test is forking has the reader open until its exec.
 	eventually(t, "the pipe to break", func() bool { _, err := writer.WriteString("."); return err != nil })
+	return writer
+}
+
+func TestABrokenPipeChangesNoExitCode(t *testing.T) {
+	t.Parallel()
+	held, free, pipe := unique("pipe"), unique("pipe"), brokenPipe(t)
+	rival(t, held)
+	for _, test := range []struct {
+		code int
+		args []string
+	}{
+		{exitHeld, []string{"run", "-n", held, "true"}},
+		{exitHeld, []string{"run", "--verbose", "-w", "0.5", held, "true"}},
+		{exitLost, []string{"run", free, "-c", `etcdlock release --force "$ETCDLOCK_NAME" "$ETCDLOCK_TOKEN"`}},
+		{exitUsage, []string{"run"}},
+		{3, []string{"run", "--verbose", free, "-c", "exit 3"}},
+		{141, []string{"run", free, "yes"}}, // The job still dies of it,
+		{141, []string{"status", held}},     // and so does a command whose output is its whole purpose.
+	} {
+		cmd := exec.CommandContext(patiently(t), binary, test.args...)
+		cmd.Env, cmd.Stdout, cmd.Stderr = environment(cluster.Endpoints()), pipe, pipe
+		if err := cmd.Run(); cmd.ProcessState.ExitCode() != test.code {
+			t.Errorf("%q: %v; want exit %d", test.args, err, test.code)
+		}
+	}
+}
+
+func TestATokenThatNobodyReadsLeavesNoLock(t *testing.T) {
+	t.Parallel()
 	name := unique("pipe")
 	cmd := exec.CommandContext(patiently(t), binary, "acquire", "--holder", "me", "--ttl", "10m", name)
-	cmd.Env, cmd.Stdout = environment(cluster.Endpoints()), writer
+	cmd.Env, cmd.Stdout = environment(cluster.Endpoints()), brokenPipe(t)
 	if err := cmd.Run(); cmd.ProcessState.ExitCode() != exitOther || isHeld(t, name) {
 		t.Errorf("got %v; want exit %d and a free lock", err, exitOther)
 	}

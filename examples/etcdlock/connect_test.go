@@ -30,13 +30,17 @@ import (
 	"github.com/etcdlock/etcdlock/etcdtest"
 )
 
-func TestAnUnreachableEtcdIsNamed(t *testing.T) {
-	t.Parallel()
-	// The local end of a connection is a port that refuses, and that no other test can be given meanwhile.
+// refusingAddress is the local end of a connection: a port that refuses, and that no other test can be given meanwhile.
+func refusingAddress(t *testing.T) string {
 	conn, err := net.Dial("tcp", strings.TrimPrefix(cluster.Endpoints()[0], "http://"))
 	check(t, err)
-	defer conn.Close()
-	closed, silent := []string{conn.LocalAddr().String()}, cluster.Link()
+	t.Cleanup(func() { conn.Close() })
+	return conn.LocalAddr().String()
+}
+
+func TestAnUnreachableEtcdIsNamed(t *testing.T) {
+	t.Parallel()
+	closed, silent := []string{refusingAddress(t)}, cluster.Link()
 	silent.Cut()
 
 	refused := "unreachable at " + regexp.QuoteMeta(closed[0]) + ": .*connection refused"
@@ -70,7 +74,7 @@ func selfSigned(t *testing.T) (certFile, keyFile string) {
 	template := &x509.Certificate{
 		Subject: pkix.Name{CommonName: unique("cert")}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
 		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(time.Hour),
-		IsCA: true, BasicConstraintsValid: true,
+		DNSNames: []string{"member.test"}, IsCA: true, BasicConstraintsValid: true,
 	}
 	cert, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	check(t, err)
@@ -152,7 +156,7 @@ func TestSlowLoginsAreWaitedForAndFew(t *testing.T) {
 	var logins atomic.Int64
 	secured := withPasswords(t, beforeLogin(&logins, func(ctx context.Context, _ int64) {
 		select {
-		case <-time.After(connectTimeout + 2*loginEvery): // as behind a burst of other logins
+		case <-time.After(7 * time.Second): // as behind a burst of other logins
 		case <-ctx.Done():
 		}
 	}))

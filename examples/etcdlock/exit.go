@@ -3,10 +3,12 @@ package main
 import (
 	"errors"
 	"fmt"
+	"syscall"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/connect"
 	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/supervise"
 )
 
@@ -39,9 +41,10 @@ func classify(err error) *exitError {
 	if shutdown, ok := errors.AsType[supervise.Shutdown](err); ok {
 		return &exitError{code: supervise.KilledBy(shutdown.Signal)}
 	}
+	_, misused := errors.AsType[connect.UsageError](err)
 	code := exitOther
 	switch {
-	case errors.Is(err, etcdlock.ErrInvalid):
+	case misused, errors.Is(err, etcdlock.ErrInvalid):
 		code = exitUsage
 	case errors.Is(err, etcdlock.ErrLost): // first, because an outage can be the reason for a loss
 		code = exitLost
@@ -49,10 +52,12 @@ func classify(err error) *exitError {
 		code = exitUnavailable
 	case errors.Is(err, etcdlock.ErrHeld):
 		code = exitHeld
-	case errors.Is(err, rpctypes.ErrAuthFailed), errors.Is(err, rpctypes.ErrPermissionDenied), userHasNoPassword(err):
-		code = exitDenied
 	case errors.Is(err, rpctypes.ErrUserEmpty):
 		code, err = exitDenied, fmt.Errorf("%w; this etcd wants --user", err)
+	case connect.Denied(err):
+		code = exitDenied
+	case errors.Is(err, syscall.EPIPE): // as in "list | head -1"
+		code, err = supervise.KilledBy(syscall.SIGPIPE), nil
 	}
 	return &exitError{code, err}
 }

@@ -10,16 +10,22 @@ package main
 import (
 	"errors"
 	"fmt"
+	"os"
+	"os/signal"
 	"runtime/debug"
+	"syscall"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/supervise"
+	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/timeflag"
 )
 
 func main() {
 	supervise.ServeIfGuard()
+	// A reader that has gone must not end us with a lock held, or hide the exit code. The job would inherit Ignore.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	err := newRoot().Execute()
 	if err == nil {
 		return
@@ -47,9 +53,10 @@ func newRoot() *cobra.Command {
 	if info, ok := debug.ReadBuildInfo(); ok {
 		root.Version = info.Main.Version
 	}
-	root.Flags().Bool("version", false, "print the version") // cobra's own would also take -v
+	root.Flags().BoolP("version", "V", false, "print the version") // cobra's own would also take -v
 	root.SetFlagErrorFunc(flagError)
 	s := newSettings(root.PersistentFlags())
+	root.PersistentPreRun = func(_ *cobra.Command, args []string) { s.args = args }
 	root.AddCommand(runCommand(s), acquireCommand(s), renewCommand(s), releaseCommand(s), statusCommand(s), listCommand(s))
 	return root
 }
@@ -60,8 +67,8 @@ func flagError(cmd *cobra.Command, err error) error {
 	problem := "malformed flag"
 	if e, ok := errors.AsType[*pflag.InvalidValueError](err); ok {
 		problem = "bad value for --" + e.GetFlag().Name
-		if errors.Is(err, errTime) {
-			problem += ": " + errTime.Error()
+		if errors.Is(err, timeflag.ErrSyntax) {
+			problem += ": " + timeflag.ErrSyntax.Error()
 		}
 	} else if e, ok := errors.AsType[*pflag.NotExistError](err); ok {
 		problem = "unknown flag --" + e.GetSpecifiedName()

@@ -6,6 +6,7 @@ import (
 	"context"
 	"flag"
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
 	"os/signal"
@@ -28,6 +29,11 @@ var (
 )
 
 func TestMain(m *testing.M) {
+	net.DefaultResolver = stubResolver
+	if os.Getenv(asCommand) != "" {
+		main()
+		return
+	}
 	// These tests spend their time waiting for leases, so the number of cores is the wrong default.
 	if err := flag.Set("test.parallel", "12"); err != nil {
 		panic(err)

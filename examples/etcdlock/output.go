@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"io"
 	"os"
 	"strconv"
 	"strings"
@@ -13,11 +14,13 @@ import (
 // but what strconv.IsPrint allows. That leaves out C0 and C1 controls, and the marks that reorder text.
 
 // say prints one line on stderr.
-func say(message string) {
+func say(message string) { sayTo(os.Stderr, message) }
+
+func sayTo(w io.Writer, message string) {
 	message = escape(strings.TrimPrefix(message, "etcdlock: "), func(r rune) string {
 		return strings.Trim(strconv.QuoteRune(r), "'")
 	})
-	fmt.Fprintln(os.Stderr, "etcdlock:", message)
+	fmt.Fprintln(w, "etcdlock:", message)
 }
 
 // cell returns s as it is if it reads as one word of a table, and otherwise in quotes.

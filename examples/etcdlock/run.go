@@ -1,45 +1,44 @@
 package main
 
 import (
+	"cmp"
 	"errors"
+	"os"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/timeflag"
 )
 
 // runOptions is a run's command line, once it has been checked.
 type runOptions struct {
 	name               string
 	command            []string
-	patience           *patience
-	atLeast, killAfter duration
+	waiting            *waiting
+	atLeast, killAfter timeflag.Value
 }
 
 func runCommand(s *settings) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:                   "run [flags] NAME [--] COMMAND [ARG...]",
+		Use:                   "run [flags] NAME {[--] COMMAND [ARG...] | -c SCRIPT}",
 		Short:                 "Run a command under a lock, and stop it if the lock is lost",
 		DisableFlagsInUseLine: true,
 	}
 	flags := cmd.Flags()
 	flags.SetInterspersed(false) // what follows NAME is the job's
-	o := runOptions{patience: newPatience(cmd)}
+	o := runOptions{waiting: newWaiting(cmd, os.Stdout)}
 	conflict := flags.IntP("conflict-exit-code", "E", exitHeld, "exit with `CODE`, 0 to 255, if the lock is held")
 	flags.Var(&o.atLeast, "at-least", "keep the lock this long even if the command ends sooner")
 	flags.Var(&o.killAfter, "kill-after", "the time from TERM to KILL (default 2s, or a fifth of --ttl if that is less)")
 
-	cmd.RunE = func(_ *cobra.Command, args []string) error {
-		if len(args) < 2 || len(args) == 2 && args[1] == "--" {
-			return usage("usage: %s", cmd.UseLine())
+	cmd.RunE = func(_ *cobra.Command, args []string) (err error) {
+		if o.command, err = jobCommand(args, cmd.UseLine()); err != nil {
+			return err
 		}
-		o.name, o.command = args[0], args[1:]
-		if o.command[0] == "--" {
-			o.command = o.command[1:]
-		} else if isFlag(o.command[0]) {
-			return usage("flags go before NAME; usage: %s", cmd.UseLine())
-		}
+		o.name = args[0]
 		if *conflict < 0 || *conflict > 255 {
 			return usage("--conflict-exit-code is %d; want 0 to 255", *conflict)
 		}
@@ -55,14 +54,32 @@ func runCommand(s *settings) *cobra.Command {
 				o.killAfter.Duration, ttl)
 		}
 
-		err := run(s, etcdlock.Config{RenewEvery: ttl / 5}, o)
+		err = run(s, etcdlock.Config{RenewEvery: ttl / 5}, o)
 		switch {
 		case !errors.Is(err, etcdlock.ErrHeld):
 			return err
-		case *conflict == 0: // then a skip is a success, and cron should have nothing to mail
+		case *conflict == 0 && !o.waiting.verbose: // then a skip is a success, and cron should have nothing to mail
 			return nil
 		}
 		return &exitError{*conflict, err}
 	}
 	return cmd
+}
+
+// jobCommand returns the command that follows NAME in args.
+func jobCommand(args []string, useLine string) ([]string, error) {
+	switch {
+	case len(args) < 2 || len(args) == 2 && args[1] == "--":
+		return nil, usage("usage: %s", useLine)
+	case args[1] == "--":
+		return args[2:], nil
+	case args[1] == "-c" || args[1] == "--command":
+		if len(args) != 3 {
+			return nil, usage("%s takes exactly one argument: put the script in quotes", args[1])
+		}
+		return []string{cmp.Or(os.Getenv("SHELL"), "/bin/sh"), "-c", args[2]}, nil
+	case strings.HasPrefix(args[1], "-"):
+		return nil, usage("flags go before NAME; usage: %s", useLine)
+	}
+	return args[1:], nil
 }

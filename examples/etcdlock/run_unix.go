@@ -30,11 +30,12 @@ func run(s *settings, cfg etcdlock.Config, o runOptions) error {
 			return fmt.Errorf("cannot start the job's guard: %w", err)
 		}
 		defer guard.Close()
-		lock, err := o.patience.acquire(ctx, client, o.name)
+		lock, err := o.waiting.acquire(ctx, client, o.name)
 		if err != nil {
 			return err
 		}
 		until, grant := time.Now().Add(o.atLeast.Duration), lock.Grant()
+		o.waiting.tell("executing " + o.command[0])
 		end, err := guard.Run(supervise.Job{Command: o.command, KillAfter: o.killAfter.Duration, Env: map[string]string{
 			"ETCDLOCK_NAME": grant.Name, "ETCDLOCK_HOLDER": grant.Holder, "ETCDLOCK_TOKEN": grant.Token.String(),
 		}}, lock, renewed)

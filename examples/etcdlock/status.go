@@ -33,7 +33,7 @@ func statusCommand(s *settings) *cobra.Command {
 	asJSON := cmd.Flags().Bool("json", false, "print a JSON object")
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
 		r := record{Name: args[0], Shard: etcdlock.Shard(args[0])}
-		err := s.withClient(etcdlock.Config{}, func(ctx context.Context, client *etcdlock.Client) error {
+		err := s.briefly(func(ctx context.Context, client *etcdlock.Client) error {
 			found, err := client.Inspect(ctx, r.Name)
 			if err == nil {
 				r = heldRecord(found.Grant)
@@ -60,7 +60,7 @@ func listCommand(s *settings) *cobra.Command {
 	asJSON := cmd.Flags().Bool("json", false, "print a JSON array")
 	cmd.RunE = func(*cobra.Command, []string) error {
 		records := []record{}
-		err := s.withClient(etcdlock.Config{}, func(ctx context.Context, client *etcdlock.Client) error {
+		err := s.briefly(func(ctx context.Context, client *etcdlock.Client) error {
 			for grant, err := range client.List(ctx) {
 				if err != nil {
 					return err

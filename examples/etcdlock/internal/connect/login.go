@@ -1,4 +1,4 @@
-package main
+package connect
 
 import (
 	"context"
@@ -29,7 +29,10 @@ const (
 
 // firstLogin sees the login in clientv3.New through an election or a sick member. The etcd client sends it once, to any
 // member. Later logins are part of the library's requests, which the library sends again itself.
-type firstLogin struct{ begun atomic.Bool }
+type firstLogin struct {
+	patient bool
+	begun   atomic.Bool
+}
 
 // insist sends the login until one is answered. Slow ones stay under way, since the link may be slow for them all.
 func (f *firstLogin) insist(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn,
@@ -55,7 +58,7 @@ func (f *firstLogin) insist(ctx context.Context, method string, request, reply a
 		}
 	}
 	for began := time.Now(); ctx.Err() == nil; {
-		if time.Since(began) >= connectTimeout && (running.Load() == 0 || conn.GetState() != connectivity.Ready) {
+		if !f.patient && time.Since(began) >= connectTimeout && (running.Load() == 0 || conn.GetState() != connectivity.Ready) {
 			cancel()
 		} else if running.Load() < maxLogins {
 			running.Add(1)
@@ -76,13 +79,13 @@ func passing(err error) bool {
 	case codes.Unavailable, codes.DeadlineExceeded, codes.Canceled, codes.ResourceExhausted:
 		return true
 	case codes.Unknown: // etcd gives no code to some failures of either kind.
-		return !userHasNoPassword(err)
+		return !hasNoPassword(err)
 	default:
 		return errors.Is(err, rpctypes.ErrGRPCNotSupportedForLearner)
 	}
 }
 
-// userHasNoPassword goes by the text, because rpctypes has no such error.
-func userHasNoPassword(err error) bool {
+// hasNoPassword goes by the text, because rpctypes has no such error.
+func hasNoPassword(err error) bool {
 	return rpctypes.ErrorDesc(err) == "auth: authentication failed, password was given for no password user"
 }

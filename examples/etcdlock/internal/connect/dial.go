@@ -1,0 +1,159 @@
+package connect
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/credentials"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/grpclog"
+
+	"github.com/etcdlock/etcdlock"
+)
+
+// Stderr belongs to the job, and to one line for each failure.
+func init() { grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, io.Discard)) }
+
+// UnreachableError says where etcd gave no answer, and why. It matches [etcdlock.ErrUnavailable].
+type UnreachableError struct{ Where, Why string }
+
+func (e *UnreachableError) Error() string {
+	return fmt.Sprintf("etcd is unreachable at %s: %s", e.Where, e.Why)
+}
+
+func (e *UnreachableError) Unwrap() error { return etcdlock.ErrUnavailable }
+
+// Denied reports whether etcd refused the login, the token or the permission.
+func Denied(err error) bool {
+	for _, denial := range []error{rpctypes.ErrAuthFailed, rpctypes.ErrPermissionDenied, rpctypes.ErrUserEmpty,
+		rpctypes.ErrInvalidAuthToken, rpctypes.ErrAuthOldRevision} {
+		if errors.Is(err, denial) {
+			return true
+		}
+	}
+	return hasNoPassword(err)
+}
+
+// config has the etcd client read the TLS files.
+func (f *Flags) config() (*clientv3.Config, error) {
+	config, err := clientv3.NewClientConfig(&clientv3.ConfigSpec{
+		KeepAliveTime: f.keepaliveTime.Duration, KeepAliveTimeout: f.keepaliveTimeout.Duration,
+		MaxCallSendMsgSize: f.maxSend, MaxCallRecvMsgSize: f.maxReceive,
+		Secure: &f.tls, Auth: &clientv3.AuthConfig{Username: f.user, Password: f.password},
+	}, zap.NewNop())
+	if err != nil {
+		return nil, usage("cannot use --cacert, --cert and --key: %v", err)
+	}
+	return config, nil
+}
+
+// Conn is an etcd client. It is meant to end with the process: its Close can hang after a refused watch.
+type Conn struct {
+	*clientv3.Client
+	where string
+	dial  dialFailure
+}
+
+// Dial connects to the endpoints, and logs in if there is a user. The context bounds only that, and not the Conn's
+// life. If it has a deadline, etcd is waited for until then.
+func (f *Flags) Dial(ctx context.Context, endpoints []string) (*Conn, error) {
+	return f.dial(ctx, endpoints, endpoints[0])
+}
+
+// DialOne is Dial for the i'th endpoint alone, with the same choice of TLS as for all.
+func (f *Flags) DialOne(ctx context.Context, endpoints []string, i int) (*Conn, error) {
+	return f.dial(ctx, endpoints[i:i+1], endpoints[0])
+}
+
+func (f *Flags) dial(ctx context.Context, endpoints []string, first string) (*Conn, error) {
+	config, err := f.config()
+	if err != nil {
+		return nil, err
+	}
+	transport, err := f.transport(first)
+	if err != nil {
+		return nil, err
+	}
+	c, login := &Conn{where: strings.Join(endpoints, ",")}, new(firstLogin)
+	if _, login.patient = ctx.Deadline(); !login.patient {
+		config.DialTimeout = loginTimeout
+	}
+	config.Endpoints, config.Logger = endpoints, zap.NewNop()
+	config.DialOptions = []grpc.DialOption{
+		grpc.WithTransportCredentials(transport),
+		grpc.WithChainUnaryInterceptor(login.insist, c.dial.record),
+		// By default gRPC waits ever longer between redials, and would sit out a lease after etcd had come back.
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff: backoff.Config{
+				BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second,
+			},
+			MinConnectTimeout: 20 * time.Second,
+		}),
+	}
+	if f.token != "" { // This is what Config.Token does, which the etcd client has only from 3.7.
+		bundle := credentials.NewPerRPCCredentialBundle()
+		bundle.UpdateAuthToken(f.token)
+		config.DialOptions = append(config.DialOptions, grpc.WithPerRPCCredentials(bundle.PerRPCCredentials()))
+	}
+
+	life, cancel := context.WithCancel(context.Background())
+	defer context.AfterFunc(ctx, cancel)()
+	config.Context = life
+	if c.Client, err = clientv3.New(*config); err != nil {
+		return nil, c.Explain(err)
+	}
+	return c, nil
+}
+
+// Explain turns an outage into an [*UnreachableError], unless it cost a lock. It returns other errors as they are.
+func (c *Conn) Explain(err error) error {
+	outage := errors.Is(err, etcdlock.ErrUnavailable) || errors.Is(err, context.DeadlineExceeded)
+	if !outage || errors.Is(err, etcdlock.ErrLost) {
+		return err
+	}
+	return &UnreachableError{c.where, c.dial.reason()}
+}
+
+// dialFailure keeps the reason why gRPC has no connection. The etcd client only logs it, and returns "context
+// deadline exceeded" for a closed port and a bad certificate alike.
+type dialFailure struct{ latest atomic.Pointer[string] }
+
+func (d *dialFailure) record(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn,
+	invoke grpc.UnaryInvoker, options ...grpc.CallOption,
+) error {
+	err := invoke(ctx, method, request, reply, conn, options...)
+	if err == nil {
+		d.latest.Store(nil)
+	} else if _, reason, ok := strings.Cut(err.Error(), "latest balancer error: "); ok {
+		d.latest.Store(&reason)
+	}
+	return err
+}
+
+func (d *dialFailure) reason() string {
+	latest := d.latest.Load()
+	if latest == nil {
+		return "no answer, or no quorum"
+	}
+	reason := *latest
+	if _, description, ok := strings.Cut(reason, `desc = "`); ok {
+		reason = strings.TrimSuffix(description, `"`)
+	}
+	reason = strings.NewReplacer("transport: ", "", "Error while dialing: ", "", `\"`, `"`).Replace(reason)
+	// A server that wants TLS, or a certificate, may hang up before its alert is read.
+	for _, hangUp := range []string{"EOF", "connection reset", "broken pipe"} {
+		if strings.Contains(reason, hangUp) {
+			return reason + "; if it uses TLS, check --cacert, and the certificate in --cert and --key"
+		}
+	}
+	return reason
+}

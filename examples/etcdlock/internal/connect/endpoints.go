@@ -1,0 +1,90 @@
+package connect
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"go.etcd.io/etcd/client/pkg/v3/srv"
+)
+
+const defaultEndpoint = "127.0.0.1:2379"
+
+func (f *Flags) loadEndpoints() error {
+	var endpoints []string
+	for _, entry := range f.endpoints {
+		switch entry = strings.TrimSpace(entry); {
+		case strings.HasPrefix(entry, "unix"): // A path may have any character.
+			endpoints = append(endpoints, entry)
+		case strings.Contains(entry, "@"):
+			return usage("an endpoint cannot carry a user or a password; use --user")
+		default:
+			endpoints = append(endpoints, strings.Fields(entry)...)
+		}
+	}
+	if f.endpoints = endpoints; len(endpoints) == 0 {
+		return usage("--endpoints is empty")
+	}
+	// As in etcdctl discovery beats the endpoints, but here only a flag beats a flag.
+	if f.set.Changed("endpoints") && !f.set.Changed("discovery-srv") {
+		f.domain = ""
+	}
+	f.domain = strings.TrimSpace(f.domain)
+	if !f.insecureDiscovery {
+		f.tls.ServerName = f.domain
+	}
+	return nil
+}
+
+// Endpoints returns etcd's addresses: from DNS, if there is a domain. Lookups that fail are repeated until ctx's
+// deadline, if it has one.
+func (f *Flags) Endpoints(ctx context.Context) ([]string, error) {
+	if f.domain == "" {
+		return f.endpoints, nil
+	}
+	found, err := f.lookUp(ctx)
+	if err != nil {
+		return nil, &UnreachableError{f.domain + " (--discovery-srv)", err.Error()}
+	}
+	if !f.insecureDiscovery {
+		found = slices.DeleteFunc(found, func(endpoint string) bool { return strings.HasPrefix(endpoint, "http://") })
+	}
+	switch {
+	case len(found) > 0:
+		return found, nil
+	case f.set.Changed("endpoints") || os.Getenv("ETCDCTL_ENDPOINTS") != "":
+		return f.endpoints, nil
+	}
+	// etcdctl would go on to the default endpoint, but a local etcd's locks exclude nobody on the other hosts.
+	return nil, &UnreachableError{f.domain + " (--discovery-srv)", "it has no SRV record for TLS (--insecure-discovery)"}
+}
+
+func (f *Flags) lookUp(ctx context.Context) ([]string, error) {
+	type answer struct {
+		found *srv.SRVClients
+		err   error
+	}
+	_, insist := ctx.Deadline()
+	failure, answers := errors.New("no answer from DNS"), make(chan answer, 1)
+	for due := time.After(0); ; {
+		select {
+		case <-due:
+			go func() { // GetClient takes no context.
+				found, err := srv.GetClient("etcd-client", f.domain, f.service)
+				answers <- answer{found, err}
+			}()
+		case a := <-answers:
+			if a.err == nil {
+				return a.found.Endpoints, nil
+			}
+			if failure, due = a.err, time.After(time.Second); !insist {
+				return nil, failure
+			}
+		case <-ctx.Done():
+			return nil, failure
+		}
+	}
+}
