@@ -23,9 +23,10 @@ const (
 // SQLFence guards data in a SQL database. It keeps the largest token of each lock name in a table of the same
 // database. Make one with [NewSQLFence]. It holds no connection, and is safe for concurrent use.
 type SQLFence struct {
-	table  string // quoted
-	schema string
-	raise  raiseFunc
+	dialect Dialect
+	table   string // quoted
+	schema  string
+	raise   raiseFunc
 }
 
 // A raiseFunc locks the name's row, making it if need be, raises its token, and returns the token that it now has.
@@ -67,7 +68,7 @@ func NewSQLFence(d Dialect, table string) (*SQLFence, error) {
 	}
 	schema := fmt.Sprintf("CREATE TABLE IF NOT EXISTS %s (\n  name %s NOT NULL PRIMARY KEY,\n  token BIGINT NOT NULL\n)%s;",
 		table, nameType, options)
-	return &SQLFence{table: table, schema: schema, raise: raise}, nil
+	return &SQLFence{dialect: d, table: table, schema: schema, raise: raise}, nil
 }
 
 func quoteTable(table, quote string) string {
@@ -76,6 +77,9 @@ func quoteTable(table, quote string) string {
 
 // Schema returns the statement that creates the fence's table if it is absent. Run it, or copy it into a migration.
 // The table's layout is a stored format that later versions keep.
+//
+// On PostgreSQL the statement can fail when another session is creating the table, though only once that session has
+// committed. Replicas that start together should therefore run it a second time if it fails, outside a transaction.
 func (f *SQLFence) Schema() string { return f.schema }
 
 // Check raises the name's largest token to token, or returns a [*StaleError] if it is already larger. An equal token
@@ -86,21 +90,53 @@ func (f *SQLFence) Schema() string { return f.schema }
 // raise.
 //
 // On any error, roll tx back. Check does not end it, so it cannot stop a caller that writes in spite of a refusal. An
-// error from the database is wrapped; after a serialization failure or a deadlock, run the whole transaction again.
+// error from the database is wrapped. Run the whole transaction again after a conflict, a deadlock or a lock timeout:
+// PostgreSQL's 40001, 40P01 and 55P03, MySQL's and MariaDB's 1020, 1213 and 1205, or SQLITE_BUSY.
 func (f *SQLFence) Check(ctx context.Context, tx *sql.Tx, name string, token Token) error {
+	if err := f.checkArguments(tx != nil, name, token); err != nil {
+		return err
+	}
+	largest, err := f.raise(ctx, tx, f.table, name, int64(token))
+	return f.verdict(name, token, largest, err)
+}
+
+// PgxTx is what [CheckPgx] needs of a pgx.Tx, with R for pgx.Row. Rollback is never called. It is here so that a pool
+// or a connection, on which the check would commit by itself and guard nothing, does not compile.
+type PgxTx[R interface{ Scan(...any) error }] interface {
+	QueryRow(ctx context.Context, sql string, args ...any) R
+	Rollback(ctx context.Context) error
+}
+
+// CheckPgx is [SQLFence.Check] for a transaction of github.com/jackc/pgx/v5, in any of its query modes. It runs the
+// same statement on the same table, so services that use either share one fence. The dialect of f must be [Postgres].
+func CheckPgx[R interface{ Scan(...any) error }](
+	ctx context.Context, f *SQLFence, tx PgxTx[R], name string, token Token,
+) error {
+	if err := f.checkArguments(tx != nil, name, token); err != nil {
+		return err
+	}
+	if f.dialect != Postgres {
+		return invalid("the SQLFence is for another database; want one from NewSQLFence(Postgres, table)")
+	}
+	largest, err := upsertPostgres(ctx, tx.QueryRow, f.table, name, int64(token))
+	return f.verdict(name, token, largest, err)
+}
+
+func (f *SQLFence) checkArguments(haveTx bool, name string, token Token) error {
 	if f == nil || f.raise == nil {
 		return invalid("the SQLFence is not set up; want one from NewSQLFence")
 	}
-	if tx == nil {
+	if !haveTx {
 		return invalid("tx is nil; want the transaction that the fence is to guard")
 	}
 	if err := checkName(name); err != nil {
 		return err
 	}
-	if err := checkToken(token); err != nil {
-		return err
-	}
-	largest, err := f.raise(ctx, tx, f.table, name, int64(token))
+	return checkToken(token)
+}
+
+// verdict turns the results of a raiseFunc into the result of a check.
+func (f *SQLFence) verdict(name string, token Token, largest int64, err error) error {
 	switch {
 	case errors.Is(err, sql.ErrNoRows), err == nil && Token(largest) < token:
 		// Outside strict mode, MySQL cuts a value to fit a narrow column. ErrNoRows is not wrapped, because callers
@@ -114,10 +150,18 @@ func (f *SQLFence) Check(ctx context.Context, tx *sql.Tx, name string, token Tok
 	return nil
 }
 
-// raisePostgres writes the row even for an equal token. Above READ COMMITTED the snapshot is taken before the wait for
-// the row, and only a written row makes the waiter fail, rather than go on to read data from before that wait.
 func raisePostgres(ctx context.Context, tx *sql.Tx, table, name string, token int64) (largest int64, err error) {
-	err = tx.QueryRowContext(ctx, "INSERT INTO "+table+" AS fence (name, token) VALUES ($1, $2)"+
+	return upsertPostgres(ctx, tx.QueryRowContext, table, name, token)
+}
+
+// upsertPostgres writes the row even for an equal token. Above READ COMMITTED the snapshot is taken before the wait for
+// the row, and only a written row makes the waiter fail, rather than go on to read data from before that wait.
+//
+// The name must travel as bytes. As a string it would be read as a bytea literal, in which a backslash is an escape.
+func upsertPostgres[R interface{ Scan(...any) error }](
+	ctx context.Context, queryRow func(context.Context, string, ...any) R, table, name string, token int64,
+) (largest int64, err error) {
+	err = queryRow(ctx, "INSERT INTO "+table+" AS fence (name, token) VALUES ($1, $2)"+
 		" ON CONFLICT (name) DO UPDATE SET token = GREATEST(fence.token, excluded.token) RETURNING token",
 		[]byte(name), token).Scan(&largest)
 	return largest, err

@@ -57,3 +57,27 @@ func TestSQLFenceRejectsBadArgumentsBeforeAnyQuery(t *testing.T) {
 		}
 	}
 }
+
+// unusablePgxTx has the methods that CheckPgx wants, and panics in them.
+type unusablePgxTx struct{ etcdlock.PgxTx[*sql.Row] }
+
+func TestCheckPgxRejectsBadArgumentsBeforeAnyQuery(t *testing.T) {
+	t.Parallel()
+	postgres, err := etcdlock.NewSQLFence(etcdlock.Postgres, "fences")
+	noError(t, err)
+	sqlite, err := etcdlock.NewSQLFence(etcdlock.SQLite, "fences")
+	noError(t, err)
+	ctx, tx := t.Context(), unusablePgxTx{}
+	for what, err := range map[string]error{
+		"nil fence":       etcdlock.CheckPgx(ctx, nil, tx, "a", 1),
+		"zero fence":      etcdlock.CheckPgx(ctx, new(etcdlock.SQLFence), tx, "a", 1),
+		"another dialect": etcdlock.CheckPgx(ctx, sqlite, tx, "a", 1),
+		"nil tx":          etcdlock.CheckPgx[*sql.Row](ctx, postgres, nil, "a", 1),
+		"empty name":      etcdlock.CheckPgx(ctx, postgres, tx, "", 1),
+		"zero token":      etcdlock.CheckPgx(ctx, postgres, tx, "a", 0),
+	} {
+		if !errors.Is(err, etcdlock.ErrInvalid) {
+			t.Errorf("%s: got %v, want ErrInvalid", what, err)
+		}
+	}
+}

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/etcdlock/etcdlock"
 )
 
@@ -24,7 +26,7 @@ func TestEqualAndLargerTokensPassAndSmallerOnesAreStale(t *testing.T) {
 
 func TestRollbackUndoesTheRaiseWithTheWrite(t *testing.T) {
 	eachStore(t, func(t *testing.T, b *bank) {
-		giveUp := func(*sql.Tx) error { return context.Canceled }
+		giveUp := func(transaction) error { return context.Canceled }
 		for _, token := range []etcdlock.Token{5, 6} { // a new row, then an old one
 			if err := b.transact(b.check("a", 9), deposit(new(int64)), giveUp); !errors.Is(err, context.Canceled) {
 				t.Fatal(err)
@@ -132,11 +134,11 @@ func TestFailuresAreNeitherPassesNorRefusals(t *testing.T) {
 		tx := b.begin()
 		ended, cancel := context.WithCancel(t.Context())
 		cancel()
-		if err := b.fence.Check(ended, tx, "a", 5); !errors.Is(err, context.Canceled) {
+		if err := tx.check(ended, b.fence, "a", 5); !errors.Is(err, context.Canceled) {
 			t.Errorf("with an ended context: %v", err)
 		}
 		must(t, tx.Rollback())
-		if err := b.check("a", 5)(tx); !errors.Is(err, sql.ErrTxDone) {
+		if err := b.check("a", 5)(tx); !errors.Is(err, sql.ErrTxDone) && !errors.Is(err, pgx.ErrTxClosed) {
 			t.Errorf("with an ended transaction: %v", err)
 		}
 		b.useTable("absent")

@@ -2,7 +2,6 @@ package sqlfence
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"fmt"
 	"sync"
@@ -17,7 +16,7 @@ const holders, rounds = 4, 8
 
 // race has holders read the balance in one transaction and deposit in another. In each round all but one have been
 // overtaken without knowing it. It returns how many deposits were acknowledged, and how many holders were refused.
-func race(b *bank, guard func(etcdlock.Token) func(*sql.Tx) error) (acknowledged, refused int64) {
+func race(b *bank, guard func(etcdlock.Token) func(transaction) error) (acknowledged, refused int64) {
 	var granted, passed, stale atomic.Int64
 	for round := range rounds {
 		var reading, running sync.WaitGroup
@@ -51,7 +50,7 @@ func race(b *bank, guard func(etcdlock.Token) func(*sql.Tx) error) (acknowledged
 
 func TestNoUpdateIsLostWithTheFence(t *testing.T) {
 	eachStoreAndLevel(t, func(t *testing.T, b *bank) {
-		acknowledged, refused := race(b, func(token etcdlock.Token) func(*sql.Tx) error { return b.check("a", token) })
+		acknowledged, refused := race(b, func(token etcdlock.Token) func(transaction) error { return b.check("a", token) })
 		if got := b.balance(); got != acknowledged {
 			t.Errorf("balance is %d after %d deposits", got, acknowledged)
 		}
@@ -64,7 +63,7 @@ func TestNoUpdateIsLostWithTheFence(t *testing.T) {
 
 func TestUpdatesAreLostWithoutTheFence(t *testing.T) {
 	eachStoreAndLevel(t, func(t *testing.T, b *bank) {
-		acknowledged, _ := race(b, func(etcdlock.Token) func(*sql.Tx) error { return func(*sql.Tx) error { return nil } })
+		acknowledged, _ := race(b, func(etcdlock.Token) func(transaction) error { return func(transaction) error { return nil } })
 		lost := acknowledged - b.balance()
 		if lost <= 0 {
 			t.Error("no update was lost, so the race proves nothing about the fence")
@@ -165,7 +164,7 @@ func TestAnOldSnapshotDoesNotHideANewerToken(t *testing.T) {
 			tx := b.begin()
 			must(t, read(new(int64))(tx))
 			must(t, b.transact(b.check(name, 9)))
-			if err := b.check(name, 5)(tx); !conflict(err) {
+			if err := b.check(name, 5)(tx); !retryable(err) {
 				wantStale(t, err, 5, 9)
 			}
 			must(t, tx.Rollback())
@@ -185,7 +184,7 @@ func TestOtherNamesDoNotWait(t *testing.T) {
 			paused := b.begin()
 			must(t, b.check("b", token)(paused))
 			for _, name := range []string{"a", "c"} {
-				must(t, b.transact(func(tx *sql.Tx) error { return b.fence.Check(ctx, tx, name, token) }))
+				must(t, b.transact(func(tx transaction) error { return tx.check(ctx, b.fence, name, token) }))
 			}
 			must(t, paused.Commit())
 		}

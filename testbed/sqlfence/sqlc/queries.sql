@@ -1,0 +1,2 @@
+-- name: Deposit :exec
+UPDATE account SET balance = balance + sqlc.arg(amount);

@@ -1,0 +1,6 @@
+CREATE TABLE IF NOT EXISTS "fences" (
+  name BYTEA NOT NULL PRIMARY KEY,
+  token BIGINT NOT NULL
+);
+
+CREATE TABLE account (balance BIGINT NOT NULL);
