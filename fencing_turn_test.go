@@ -122,7 +122,8 @@ func TestLargerTokensAreSavedOnceAndBeforeTheirAccess(t *testing.T) {
 			return errAccess
 		})
 	}
-	if want := []string{"access 5", "save 7", "access 7", "access 7", "save 8", "access 8"}; !slices.Equal(steps, want) {
+	want := []string{"access 5", "save 7", "access 7", "access 7", "save 8", "access 8"}
+	if !slices.Equal(steps, want) {
 		t.Errorf("got %q, want %q", steps, want)
 	}
 }

@@ -50,7 +50,8 @@ func FenceHandler(fence func(*http.Request) *Fence, next http.Handler) http.Hand
 		w.Header().Add("Vary", TokenHeader)
 		values := r.Header.Values(TokenHeader)
 		if len(values) == 0 {
-			refuseRequest(w, "etcdlock: send the lock's token in the "+TokenHeader+" header", http.StatusPreconditionRequired)
+			refuseRequest(w, "etcdlock: send the lock's token in the "+TokenHeader+" header",
+				http.StatusPreconditionRequired)
 			return
 		}
 		if len(values) > 1 {

@@ -66,7 +66,8 @@ func NewSQLFence(d Dialect, table string) (*SQLFence, error) {
 	default:
 		return nil, invalid(fmt.Sprintf("dialect is %d; want Postgres, MySQL or SQLite", d))
 	}
-	schema := fmt.Sprintf("CREATE TABLE IF NOT EXISTS %s (\n  name %s NOT NULL PRIMARY KEY,\n  token BIGINT NOT NULL\n)%s;",
+	schema := fmt.Sprintf(
+		"CREATE TABLE IF NOT EXISTS %s (\n  name %s NOT NULL PRIMARY KEY,\n  token BIGINT NOT NULL\n)%s;",
 		table, nameType, options)
 	return &SQLFence{dialect: d, table: table, schema: schema, raise: raise}, nil
 }
@@ -85,9 +86,9 @@ func (f *SQLFence) Schema() string { return f.schema }
 // Check raises the name's largest token to token, or returns a [*StaleError] if it is already larger. An equal token
 // passes. The name's row stays locked until tx ends, so the check and the writes of tx commit or roll back together.
 //
-// Call Check first in tx: what tx read earlier is not fenced, and on MySQL an earlier read fixes the snapshot that later
-// reads see. If a later transaction will write what this one reads, Check here too, and commit: a rollback undoes the
-// raise.
+// Call Check first in tx: what tx read earlier is not fenced, and on MySQL an earlier read fixes the snapshot that
+// later reads see. If a later transaction will write what this one reads, Check here too, and commit: a rollback undoes
+// the raise.
 //
 // On any error, roll tx back. Check does not end it, so it cannot stop a caller that writes in spite of a refusal. An
 // error from the database is wrapped. Run the whole transaction again after a conflict, a deadlock or a lock timeout:
@@ -141,7 +142,8 @@ func (f *SQLFence) verdict(name string, token Token, largest int64, err error) e
 	case errors.Is(err, sql.ErrNoRows), err == nil && Token(largest) < token:
 		// Outside strict mode, MySQL cuts a value to fit a narrow column. ErrNoRows is not wrapped, because callers
 		// take it to mean that their own row is absent.
-		return fmt.Errorf("etcdlock: table %s did not keep token %d for %q: create it as Schema says", f.table, token, name)
+		return fmt.Errorf("etcdlock: table %s did not keep token %d for %q: create it as Schema says",
+			f.table, token, name)
 	case err != nil:
 		return fmt.Errorf("etcdlock: check token %d for %q in table %s: %w", token, name, f.table, err)
 	case Token(largest) > token:

@@ -72,7 +72,7 @@ func UnaryServerInterceptor(
 		case err == nil:
 			resp, err = runFenced(withoutToken(ctx), f, token, req, handler)
 		}
-		// A refusal of some other token, which the handler met under a lock of its own, says nothing about the caller's.
+		// A refusal of another token, which the handler met under a lock of its own, says nothing about the caller's.
 		if stale, ok := errors.AsType[*etcdlock.StaleError](err); ok && stale.Token == token {
 			return nil, encodeStale(stale)
 		}

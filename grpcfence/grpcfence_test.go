@@ -34,13 +34,14 @@ func start(service pb.TestServiceServer, server []grpc.ServerOption, dial ...grp
 	client pb.TestServiceClient, stop func(),
 ) {
 	listener := bufconn.Listen(1 << 16)
+	dialer := func(ctx context.Context, _ string) (net.Conn, error) { return listener.DialContext(ctx) }
 	s := grpc.NewServer(append(server, grpc.WaitForHandlers(true))...)
 	pb.RegisterTestServiceServer(s, service)
 	var serving sync.WaitGroup
 	serving.Go(func() { _ = s.Serve(listener) })
 	conn, err := grpc.NewClient("passthrough:///memory", append(dial,
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return listener.DialContext(ctx) }),
+		grpc.WithContextDialer(dialer),
 	)...)
 	if err != nil {
 		panic(err)
@@ -64,7 +65,9 @@ func (s unaryService) UnaryCall(ctx context.Context, req *pb.SimpleRequest) (*pb
 var decoding = grpc.WithUnaryInterceptor(grpcfence.UnaryClientInterceptor())
 
 func guardedBy(f *etcdlock.Fence) grpc.UnaryServerInterceptor {
-	return grpcfence.UnaryServerInterceptor(func(context.Context, string, any) (*etcdlock.Fence, error) { return f, nil })
+	return grpcfence.UnaryServerInterceptor(func(context.Context, string, any) (*etcdlock.Fence, error) {
+		return f, nil
+	})
 }
 
 // serve puts handle behind the interceptor, and returns a way to call it.
@@ -127,7 +130,8 @@ func TestServerFollowsTheWireForm(t *testing.T) {
 		{[]string{"6"}, codes.FailedPrecondition, stale, map[string]string{"token": "6", "largest": "7"}},
 		{[]string{"7"}, codes.OK, "", nil}, // no refused call raised the mark
 		{[]string{"9223372036854775807"}, codes.OK, "", nil},
-		{[]string{"9"}, codes.FailedPrecondition, stale, map[string]string{"token": "9", "largest": "9223372036854775807"}},
+		{[]string{"9"}, codes.FailedPrecondition, stale,
+			map[string]string{"token": "9", "largest": "9223372036854775807"}},
 	} {
 		s := status.Convert(call(metadata.NewOutgoingContext(t.Context(), metadata.MD{"fencing-token": c.tokens})))
 		if ran := ran.Swap(false); s.Code() != c.code || ran != (c.code == codes.OK) {
@@ -158,7 +162,8 @@ func TestClientTakesOnlyARefusalOfItsOwnTokenForStale(t *testing.T) {
 		return s.Err()
 	}
 	call := func(answer error) error {
-		return serve(t, nil, func(context.Context) error { return answer }, decoding)(grpcfence.WithToken(t.Context(), 5))
+		handle := func(context.Context) error { return answer }
+		return serve(t, nil, handle, decoding)(grpcfence.WithToken(t.Context(), 5))
 	}
 	const stale = "FENCING_TOKEN_STALE"
 	wantStale(t, call(answer(codes.FailedPrecondition, "etcdlock", stale, "5", "9")), 5, 9)
@@ -238,10 +243,12 @@ func TestFencedHandlerForwardsOnlyATokenThatItAdds(t *testing.T) {
 		t.Run(what, func(t *testing.T) {
 			downstream, last := recordMetadata(t)
 			guard := guardedBy(new(etcdlock.Fence))
-			call := serve(t, func(ctx context.Context, req any, i *grpc.UnaryServerInfo, h grpc.UnaryHandler) (any, error) {
+			chain := func(ctx context.Context, req any, i *grpc.UnaryServerInfo, h grpc.UnaryHandler) (any, error) {
 				return guard(c.before(ctx), req, i, h)
-			}, func(ctx context.Context) error { return downstream(c.inside(ctx)) })
-			wantCode(t, call(grpcfence.WithToken(metadata.AppendToOutgoingContext(t.Context(), "tenant", "a"), 9)), codes.OK)
+			}
+			call := serve(t, chain, func(ctx context.Context) error { return downstream(c.inside(ctx)) })
+			tenant := metadata.AppendToOutgoingContext(t.Context(), "tenant", "a")
+			wantCode(t, call(grpcfence.WithToken(tenant, 9)), codes.OK)
 			wantMetadata(t, last.Load(), c.want...)
 		})
 	}

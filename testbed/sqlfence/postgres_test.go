@@ -59,7 +59,7 @@ func (p postgres) open(t *testing.T) (*sql.DB, *pgxpool.Pool) {
 	conn.DefaultQueryExecMode = cmp.Or(p.mode, pgx.QueryExecModeCacheStatement)
 	conn.RuntimeParams["client_encoding"] = "UTF8"
 	if p.bouncer && p.mode == 0 && !bouncerKeepsPreparedStatements(t) {
-		t.Skip("pgx's default mode needs max_prepared_statements, which PgBouncer has from 1.21, and by default from 1.24")
+		t.Skip("pgx's default mode needs max_prepared_statements, which PgBouncer has from 1.21")
 	}
 	encoding := "UTF8"
 	if p.latin1 {
@@ -125,9 +125,10 @@ func borrowDatabase(t *testing.T, encoding string) (name string) {
 }
 
 func dropPostgresDatabases() (err error) {
+	dsn := os.Getenv("ETCDLOCK_POSTGRES_DSN")
 	for _, names := range postgresDatabases.idle {
 		for _, name := range names { // FORCE, because PgBouncer keeps its connections
-			err = errors.Join(err, administer(os.Getenv("ETCDLOCK_POSTGRES_DSN"), "DROP DATABASE "+name+" WITH (FORCE)"))
+			err = errors.Join(err, administer(dsn, "DROP DATABASE "+name+" WITH (FORCE)"))
 		}
 	}
 	return err

@@ -50,7 +50,9 @@ func race(b *bank, guard func(etcdlock.Token) func(transaction) error) (acknowle
 
 func TestNoUpdateIsLostWithTheFence(t *testing.T) {
 	eachStoreAndLevel(t, func(t *testing.T, b *bank) {
-		acknowledged, refused := race(b, func(token etcdlock.Token) func(transaction) error { return b.check("a", token) })
+		acknowledged, refused := race(b, func(token etcdlock.Token) func(transaction) error {
+			return b.check("a", token)
+		})
 		if got := b.balance(); got != acknowledged {
 			t.Errorf("balance is %d after %d deposits", got, acknowledged)
 		}
@@ -63,7 +65,9 @@ func TestNoUpdateIsLostWithTheFence(t *testing.T) {
 
 func TestUpdatesAreLostWithoutTheFence(t *testing.T) {
 	eachStoreAndLevel(t, func(t *testing.T, b *bank) {
-		acknowledged, _ := race(b, func(etcdlock.Token) func(transaction) error { return func(transaction) error { return nil } })
+		acknowledged, _ := race(b, func(etcdlock.Token) func(transaction) error {
+			return func(transaction) error { return nil }
+		})
 		lost := acknowledged - b.balance()
 		if lost <= 0 {
 			t.Error("no update was lost, so the race proves nothing about the fence")
