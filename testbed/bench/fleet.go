@@ -189,12 +189,13 @@ func (f *fleet) runRow(ctx context.Context, e *env, cfg cluster.Config, r fleetR
 	if e.profile != "" && r.way != byMutex {
 		profile = fmt.Sprintf("%s.%s", e.profile, r.id)
 	}
+	began := time.Now()
 	t := &trial{fleet: f, scenario: r.scenario, way: r.way, log: e.log}
 	if o, err = t.run(ctx, cfg, profile); err != nil {
 		e.row(r.id, "", "", "", "", "", "", "", "", "", "**error**")
 		return fleetOutcome{}, fmt.Errorf("%s: %w", r.id, err)
 	}
-	fmt.Fprintf(e.log, "%s: %s\n", r.id, o.timeline)
+	fmt.Fprintf(e.log, "%s, %v: %s\n", r.id, time.Since(began).Round(time.Second), o.timeline)
 	var result string
 	if missed := o.missed(r.requires); len(missed) > 0 {
 		result = verdict(false) + ": " + strings.Join(missed, ", ")
