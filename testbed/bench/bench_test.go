@@ -216,7 +216,7 @@ func TestCallsAreNormalOnlyAfterTheLastBadSecond(t *testing.T) {
 		"unanswered": {arrival{}, 3, 4 * time.Second},
 		"one failed": {arrival{took: 1, err: io.EOF}, 1, 4 * time.Second},
 	} {
-		var s stream
+		s := stream{quick: leastQuick}
 		from := time.Now()
 		for i := range 200 {
 			a := arrival{took: time.Millisecond}
@@ -228,6 +228,16 @@ func TestCallsAreNormalOnlyAfterTheLastBadSecond(t *testing.T) {
 		}
 		if got := s.normalSince(from, 10); got != c.want {
 			t.Errorf("%s: got %v, want %v", name, got, c.want)
+		}
+	}
+}
+
+func TestQuickFollowsTheSteadyLatencyWithinBounds(t *testing.T) {
+	t.Parallel()
+	const ms = time.Millisecond
+	for steady, want := range map[time.Duration]time.Duration{ms: 250 * ms, 300 * ms: 600 * ms, time.Hour: 1000 * ms} {
+		if got := quickLimit([]time.Duration{steady}); got != want {
+			t.Errorf("after %v: got %v, want %v", steady, got, want)
 		}
 	}
 }

@@ -19,6 +19,7 @@ type fleetOutcome struct {
 	worstWrite           time.Duration
 	leaseEnds            float64         // a second
 	latencies            []time.Duration // before the fault
+	quick                time.Duration   // see quickLimit
 	normalAfter          time.Duration   // since the fault
 	doneAfter            time.Duration   // until the dead process's last record went, or the last waiter was served
 	left                 int             // records that stayed, or waiters that were not served
@@ -61,6 +62,9 @@ func (o fleetOutcome) cells(baseline fleetOutcome) []string {
 		normal = "never"
 	} else if !o.faultless() {
 		normal = whole(o.normalAfter.Seconds()) + " s"
+	}
+	if !o.faultless() && o.quick > leastQuick {
+		normal += " (" + whole(1000*o.quick.Seconds()) + " ms)"
 	}
 	if len(baseline.latencies) > 0 {
 		ratio := func(q float64) string {

@@ -9,11 +9,16 @@ import (
 	"time"
 )
 
-// A second is normal if none of the calls that were due in it failed, and nine in ten took at most normalLatency.
-const (
-	normalLatency = 250 * time.Millisecond
-	normalShare   = 0.9
-)
+// A second is normal if none of the calls that were due in it failed, and nine in ten were quick.
+const normalShare = 0.9
+
+const leastQuick, mostQuick = 250 * time.Millisecond, time.Second
+
+// quickLimit is how long a quick call may take. It follows the latencies before the fault, since a small machine can
+// be slow without any. The floor is for noise, and the ceiling keeps an early collapse from passing for normal.
+func quickLimit(steady []time.Duration) time.Duration {
+	return min(max(2*quantile(steady, normalShare), leastQuick), mostQuick)
+}
 
 // An arrival is one call of a stream.
 type arrival struct {
@@ -27,6 +32,8 @@ func (a arrival) failed() bool { return a.err != nil }
 
 // A stream is calls that arrive at random, and do not wait for each other.
 type stream struct {
+	quick time.Duration // see quickLimit
+
 	mu       sync.Mutex
 	arrivals []arrival
 }
@@ -78,7 +85,7 @@ func (s *stream) second(from time.Time, n int) []arrival {
 func (s *stream) normalSince(from time.Time, n int) time.Duration {
 	for ; n > 0; n-- {
 		calls := s.second(from, n-1)
-		quick := count(calls, func(a arrival) bool { return a.took > 0 && a.late+a.took <= normalLatency })
+		quick := count(calls, func(a arrival) bool { return a.took > 0 && a.late+a.took <= s.quick })
 		if slices.ContainsFunc(calls, arrival.failed) || float64(quick) < normalShare*float64(len(calls)) {
 			break
 		}
@@ -88,10 +95,11 @@ func (s *stream) normalSince(from time.Time, n int) time.Duration {
 
 // awaitNormal waits until calls have been normal for settle and done is closed, or else for limit. It returns how many
 // seconds after from it has seen.
-func (s *stream) awaitNormal(ctx context.Context, from time.Time, settle, limit time.Duration, done <-chan struct{}) int {
+func (s *stream) awaitNormal(ctx context.Context, from time.Time, settle, limit time.Duration, done <-chan struct{},
+) int {
 	for n := 1; ; n++ {
 		seen := time.Duration(n) * time.Second
-		if sleep(ctx, time.Until(from.Add(seen+normalLatency))) != nil || seen >= limit {
+		if sleep(ctx, time.Until(from.Add(seen+s.quick))) != nil || seen >= limit {
 			return n
 		}
 		select {

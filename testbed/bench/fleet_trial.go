@@ -144,7 +144,9 @@ func (t *trial) play(ctx context.Context, callers []*node, strike fault) (fleetO
 	endsBefore, beforeErr := leaseEnds(ctx, t.cluster)
 	warm := time.Now()
 	steadyErr := sleep(ctx, steady)
-	struck := time.Now()
+	untouched := time.Now().Add(-min(mostQuick, steady/2)) // the fault may catch later calls
+	t.calls.quick = quickLimit(durations(t.calls.between(warm, untouched)))
+	o.quick = t.calls.quick
 	over, seen, faultErr := strike(&o)
 	ended := time.Now()
 	endsAfter, afterErr := leaseEnds(ctx, t.cluster)
@@ -156,8 +158,7 @@ func (t *trial) play(ctx context.Context, callers []*node, strike fault) (fleetO
 	o.calls, o.failed = len(calls), count(calls, arrival.failed)
 	o.lost += count(calls, func(a arrival) bool { return isLoss(a.err) })
 	o.writes, o.failedWrites, o.worstWrite = len(writes), count(writes, arrival.failed), quantile(durations(writes), 1)
-	// The last calls before the fault were caught by it.
-	o.latencies = durations(t.calls.between(warm, struck.Add(-min(normalLatency, steady/2))))
+	o.latencies = durations(t.calls.between(warm, untouched))
 	o.normalAfter = t.calls.normalSince(over, seen)
 	if seen > 0 && time.Duration(seen)*time.Second-o.normalAfter < leastNormal {
 		o.normalAfter = never
