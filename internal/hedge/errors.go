@@ -1,0 +1,76 @@
+package hedge
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/cenkalti/backoff/v4"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+var (
+	// ErrUnavailable is the root of every failure that a later request may not meet.
+	ErrUnavailable = errors.New("etcd is unavailable")
+	// ErrNoAnswer ends a request that ran out of time, its own or its caller's, with nothing better to say.
+	ErrNoAnswer = fmt.Errorf("%w: no answer", ErrUnavailable)
+	// ErrClosed is the root of the error for a closed connection.
+	ErrClosed = errors.New("client is closed")
+	// ErrInconclusive is for an attempt to return when its answer may be the work of another attempt. [Do] then makes no
+	// more of them, and gives those that are running as long again to be answered.
+	ErrInconclusive = errors.New("the answer is inconclusive")
+)
+
+// Permanent marks err as one that no retry can mend.
+func Permanent(err error) error { return backoff.Permanent(err) }
+
+// Transient reports whether the same request could succeed a moment later.
+func Transient(err error) bool {
+	if _, marked := errors.AsType[*backoff.PermanentError](err); marked || err == nil || errors.Is(err, ErrInconclusive) {
+		return false
+	}
+	// The variable for a learner's refusal has another name in each release of the client, so its text is compared.
+	if isAny(err, rpctypes.ErrTooManyRequests, rpctypes.ErrNotLeader, rpctypes.ErrAuthOldRevision) ||
+		strings.HasSuffix(err.Error(), "rpc not supported for learner") {
+		return true
+	}
+	code := status.Code(err)
+	if known, ok := errors.AsType[rpctypes.EtcdError](err); ok {
+		code = known.Code()
+	}
+	switch code {
+	case codes.Unavailable, codes.DeadlineExceeded, codes.Canceled, codes.Aborted, codes.Internal, codes.Unknown:
+		return true
+	default:
+		return false
+	}
+}
+
+// Rejected reports whether err proves that etcd did not apply the request, and never will. ErrNoSpace does not: etcd
+// applies the write that crosses its quota, and reports the error all the same.
+func Rejected(err error) bool {
+	return isAny(err, rpctypes.ErrLeaseNotFound, rpctypes.ErrPermissionDenied, rpctypes.ErrTooManyOps,
+		rpctypes.ErrRequestTooLarge, rpctypes.ErrTooManyRequests, rpctypes.ErrAuthOldRevision) ||
+		err != nil && strings.Contains(err.Error(), "send message larger than max") // The client's own size limit.
+}
+
+// TooLarge reports whether a request or its answer broke a limit on size, of etcd's or of the client's.
+func TooLarge(err error) bool {
+	return isAny(err, rpctypes.ErrTooManyOps, rpctypes.ErrRequestTooLarge) ||
+		status.Code(err) == codes.ResourceExhausted && strings.Contains(err.Error(), "larger than max")
+}
+
+func isAny(err error, kinds ...error) bool {
+	return slices.ContainsFunc(kinds, func(kind error) bool { return errors.Is(err, kind) })
+}
+
+// unavailable turns a transient failure into the error of a request that got no further.
+func unavailable(err error) error {
+	if errors.Is(err, ErrUnavailable) {
+		return err
+	}
+	return fmt.Errorf("%w: %s", ErrUnavailable, err.Error()) // Not wrapped: it may be a context's.
+}

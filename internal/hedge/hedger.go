@@ -1,0 +1,91 @@
+package hedge
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/etcdlock/etcdlock/internal/task"
+)
+
+// A Hedger is what the requests on one connection know together: whether etcd is answering, and how fast. Set its
+// exported fields before its first use.
+type Hedger struct {
+	// Delay is how long an attempt runs before it counts as slow.
+	Delay time.Duration
+	// Tasks owns the goroutines of hedged attempts and of probes.
+	Tasks *task.Group
+	// Probe makes a request that costs etcd little, and that it answers only when it can also serve writes. If it is
+	// nil, slow requests are hedged with no evidence that etcd is answering.
+	Probe func(context.Context) error
+	// Closed, if set, reports whether the connection has been closed for good.
+	Closed func() bool
+
+	mu         sync.Mutex
+	newest     time.Time // when the newest attempt to be answered was sent
+	answeredAt time.Time
+	slowest    time.Duration // the longest round trip of late
+	slowestAt  time.Time
+	probedAt   time.Time
+	probed     chan struct{} // closed when a probe is answered
+}
+
+// Silence is how long etcd has answered nothing, since began at most.
+func (h *Hedger) Silence(began time.Time) time.Duration {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return min(time.Since(began), time.Since(h.answeredAt))
+}
+
+// answered reports whether an attempt ended with etcd's answer, which may be a permanent error, and notes when.
+func (h *Hedger) answered(sent time.Time, err error) bool {
+	if Transient(err) {
+		return false
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	now := time.Now()
+	h.answeredAt = now
+	if sent.After(h.newest) {
+		h.newest = sent
+	}
+	if took := now.Sub(sent); took >= h.slowest || now.Sub(h.slowestAt) > 3*h.Delay {
+		h.slowest, h.slowestAt = took, now
+	}
+	return true
+}
+
+// overtaken reports whether a request that was sent later has been answered. The grace is how much longer the earlier
+// one deserves: none on a quick cluster, and some when etcd is working off a backlog, in which reads pass writes.
+func (h *Hedger) overtaken(sent time.Time) (grace time.Duration, ok bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return min(h.slowest, h.Delay*3/2), h.Probe == nil || h.newest.After(sent)
+}
+
+// probe finds out whether etcd is answering, and returns a channel that is closed once it is. All slow requests share
+// the probes, which grow rarer as the silence grows longer.
+func (h *Hedger) probe(ctx context.Context, silence time.Duration) <-chan struct{} {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.probed == nil {
+		h.probed = make(chan struct{})
+	}
+	if sent := time.Now(); sent.Sub(h.probedAt) >= max(h.Delay/2, silence/5) {
+		h.probedAt = sent
+		h.Tasks.Go(func() {
+			if !h.answered(sent, h.Probe(ctx)) {
+				return
+			}
+			h.mu.Lock()
+			defer h.mu.Unlock()
+			if h.probed != nil {
+				close(h.probed)
+				h.probed = nil
+			}
+		})
+	}
+	return h.probed
+}
+
+func (h *Hedger) closed() bool { return h.Closed != nil && h.Closed() }
