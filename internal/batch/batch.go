@@ -1,0 +1,211 @@
+// Package batch sends the requests of one kind that are waiting at the same moment as one hedged request.
+//
+// It never waits for more. While callers come one by one, each request goes at once. When they come faster than the
+// in-flight slots are freed, they queue, and go together.
+package batch
+
+import (
+	"context"
+	"runtime"
+	"sync"
+	"time"
+
+	"github.com/etcdlock/etcdlock/internal/hedge"
+)
+
+const (
+	// MaxSize is how many nested transactions of two compares fit under etcd's default --max-txn-ops of 128.
+	MaxSize = 126
+	// maxSlots bounds the in-flight slots, of which a Batcher gets more when its batches have to be small.
+	maxSlots = 64
+	// limitLasts is how long a lowered limit on size is believed.
+	limitLasts = time.Minute
+)
+
+// A Batcher batches requests of type Q, whose answers have type A. Set its exported fields before its first use.
+type Batcher[Q, A any] struct {
+	Hedger *hedge.Hedger
+	// Send makes one attempt, and returns an answer for each request.
+	Send func(context.Context, []Q) ([]A, error)
+	// Slots is how many batches may be in flight at once, slow ones aside.
+	Slots int
+	// Worth is how many requests must be queued to go beside a batch that is in flight, rather than after it.
+	Worth int
+	// HoldBack makes fewer than Worth wait behind a slow batch too, until that is hedged. While etcd is silent they then
+	// stay in the queue, where they cost it nothing and their outcome is known.
+	HoldBack bool
+	// Size, if set, says how much of [MaxSize] a request takes. Otherwise each takes 1.
+	Size func(Q) int
+	// Missed, if set, reports that an attempt changed nothing, perhaps because another attempt had.
+	Missed func(A) bool
+
+	mu        sync.Mutex
+	queue     []*request[Q, A]
+	fresh     int  // batches in flight that are not yet slow
+	blocking  int  // batches in flight that small ones wait for
+	dequeuing bool // the newest batch has yet to take its requests
+	crowded   bool // the latest batch had several requests, so the next caller is unlikely to be alone
+	limit     int  // the largest size, if it was lowered
+	limitedAt time.Time
+}
+
+// A Call is one caller's pending requests.
+type Call[Q, A any] struct {
+	batcher  *Batcher[Q, A]
+	ctx      context.Context
+	began    time.Time
+	requests []request[Q, A]
+	done     chan struct{} // closed when all are settled
+
+	// Guarded by the Batcher's mutex.
+	unsettled int
+	left      bool
+}
+
+// A request's fields, but for the first two, are guarded by the Batcher's mutex.
+type request[Q, A any] struct {
+	call  *Call[Q, A]
+	query Q
+
+	answer     A
+	err        error // ErrNoAnswer until there is one
+	settled    bool
+	unanswered int // attempts that carried it, and that etcd may have applied or may yet
+	batch      *batch[Q, A]
+}
+
+func (b *Batcher[Q, A]) newCall(ctx context.Context, began time.Time, queries []Q) *Call[Q, A] {
+	c := &Call[Q, A]{batcher: b, ctx: ctx, began: began, unsettled: len(queries), done: make(chan struct{})}
+	c.requests = make([]request[Q, A], len(queries))
+	for i, query := range queries {
+		c.requests[i] = request[Q, A]{call: c, query: query, err: hedge.ErrNoAnswer}
+	}
+	return c
+}
+
+// Do makes one request, for a caller that has been waiting since began. Unknown means that some attempt, other than the
+// one answered, may have been applied or may be yet. No attempt starts after Do has returned.
+func (b *Batcher[Q, A]) Do(ctx context.Context, began time.Time, query Q) (answer A, unknown bool, err error) {
+	if ctx.Err() != nil {
+		return answer, false, hedge.ErrNoAnswer
+	}
+	c := b.newCall(ctx, began, []Q{query})
+	r := &c.requests[0]
+	b.mu.Lock()
+	if len(b.queue) == 0 && !b.crowded && b.blocking <= b.fresh && b.fresh < b.Slots {
+		s := b.takeSlot()
+		b.mu.Unlock()
+		b.deliver(ctx, []*request[Q, A]{r}, s.unblock)
+		s.free()
+	} else {
+		b.enqueue(c)
+		b.mu.Unlock()
+		c.await()
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	c.leave()
+	return r.answer, r.unanswered > 0, r.err
+}
+
+// Submit queues one or more requests. The caller must Wait for them.
+func (b *Batcher[Q, A]) Submit(ctx context.Context, queries ...Q) *Call[Q, A] {
+	c := b.newCall(ctx, time.Now(), queries)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.enqueue(c)
+	return c
+}
+
+// Wait returns the answers in order, or the first error.
+func (c *Call[Q, A]) Wait() ([]A, error) {
+	c.await()
+	c.batcher.mu.Lock()
+	defer c.batcher.mu.Unlock()
+	c.leave()
+	answers := make([]A, len(c.requests))
+	for i := range c.requests {
+		if err := c.requests[i].err; err != nil {
+			return nil, err
+		}
+		answers[i] = c.requests[i].answer
+	}
+	return answers, nil
+}
+
+// await returns when the call is settled, its context has ended, or etcd has been silent for too long.
+func (c *Call[Q, A]) await() {
+	for h := c.batcher.Hedger; ; {
+		left := hedge.Timeout - h.Silence(c.began)
+		if left <= 0 {
+			return
+		}
+		select {
+		case <-c.done:
+			return
+		case <-c.ctx.Done():
+			return
+		case <-time.After(left):
+		}
+	}
+}
+
+// leave withdraws the call's requests. The caller holds the Batcher's mutex.
+func (c *Call[Q, A]) leave() {
+	c.left = true
+	for i := range c.requests {
+		if r := &c.requests[i]; r.batch != nil {
+			if r.batch.waiting--; r.batch.waiting == 0 {
+				r.batch.cancel()
+			}
+		}
+	}
+}
+
+func (r *request[Q, A]) wanted() bool { return !r.settled && !r.call.left && r.call.ctx.Err() == nil }
+
+// The caller of each of the following holds b.mu.
+
+func (b *Batcher[Q, A]) enqueue(c *Call[Q, A]) {
+	for i := range c.requests {
+		b.queue = append(b.queue, &c.requests[i])
+	}
+	b.launch()
+}
+
+// launch starts a batch if a slot is free and worth using.
+func (b *Batcher[Q, A]) launch() {
+	limit := b.maxSize()
+	if b.dequeuing || len(b.queue) == 0 || b.fresh >= min(b.Slots*MaxSize/limit, maxSlots) ||
+		b.blocking > 0 && len(b.queue) < min(limit, b.Worth) {
+		return
+	}
+	b.dequeuing = true
+	s := b.takeSlot()
+	b.Hedger.Tasks.Go(func() {
+		defer s.free()
+		runtime.Gosched() // Callers that one reply has just woken then go together, not the first of them alone.
+		b.mu.Lock()
+		next := b.dequeue(&b.queue, b.maxSize())
+		b.dequeuing, b.crowded = false, next != nil && len(next.requests) > 1
+		b.launch()
+		b.mu.Unlock()
+		if next != nil {
+			b.deliver(next.ctx, next.requests, s.unblock)
+		}
+	})
+}
+
+func (b *Batcher[Q, A]) maxSize() int {
+	if b.limit == 0 || time.Since(b.limitedAt) > limitLasts {
+		return MaxSize
+	}
+	return b.limit
+}
+
+func (b *Batcher[Q, A]) size(r *request[Q, A]) int {
+	if b.Size == nil {
+		return 1
+	}
+	return b.Size(r.query)
+}
