@@ -1,0 +1,118 @@
+package lease
+
+// A request that went unanswered may be applied at any later time. Revoking its lease would void it, but ending a lease
+// is what etcd is slowest at, and would end the other locks on it. So every request that puts a key also compares the
+// version of its lease's guard key with a bound, and raising that version to the bound voids it.
+
+import (
+	"context"
+	"errors"
+	"math"
+	"sync"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock/internal/store"
+	"github.com/etcdlock/etcdlock/internal/task"
+)
+
+// An epoch is the requests on one lease that have the same bound.
+type epoch struct {
+	bound    int64
+	requests sync.WaitGroup // those that have been neither answered nor given up
+	void     bool           // one has an unknown outcome; guarded by the Pool's mutex
+
+	raised   chan struct{} // closed when revision is set
+	revision int64         // none of the requests is applied after it, and no later one on their keys before
+}
+
+func newEpoch(bound int64) *epoch { return &epoch{bound: bound, raised: make(chan struct{})} }
+
+// guardBelow holds until the guard is raised to bound. An absent key has version 0.
+func (l *lease) guardBelow(bound int64) clientv3.Cmp {
+	return clientv3.Compare(clientv3.Version(l.guard), "<", bound)
+}
+
+// void sees to it that the guard is raised past the Reservation's request. The caller holds the Pool's mutex.
+func (r *Reservation) void() {
+	l := r.lease
+	if r.unknown, r.epoch.void = true, true; !l.raising {
+		l.raising = true
+		l.cleanUp(l.raiseGuard)
+	}
+}
+
+// raiseGuard ends each epoch that is void. New requests get the next bound first, and the guard is raised only when the
+// older ones are over, so no live request meets it. One raise serves every unknown outcome of its epoch.
+func (l *lease) raiseGuard(ctx context.Context) {
+	p := l.pool
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for l.epoch.void {
+		e := l.epoch
+		l.epoch = newEpoch(e.bound + 1)
+		p.mu.Unlock()
+		e.requests.Wait()
+		revision, raised := l.raise(ctx, e.bound)
+		if p.mu.Lock(); !raised { // Then no later request may come at all.
+			revision = math.MaxInt64 - 1
+			l.retire()
+		}
+		e.revision = revision
+		close(e.raised)
+	}
+	l.raising = false
+}
+
+// raise compares the version, so that its own late attempts raise nothing.
+func (l *lease) raise(ctx context.Context, bound int64) (revision int64, raised bool) {
+	ch := &store.Change{
+		If:  []clientv3.Cmp{clientv3.Compare(clientv3.Version(l.guard), "=", bound-1)},
+		Put: []store.Entry{{Key: l.guard}}, Lease: l.id, Else: []string{l.guard},
+	}
+	for {
+		out, _, err := l.put(ctx, time.Now(), ch)
+		switch {
+		case err == nil: // A lower version means that somebody has deleted the guard, or restored an older one.
+			return out.Revision, out.Wrote || !out.Empty() && out.Found[0].Version >= bound
+		case errors.Is(err, ErrEnded):
+			return 0, false
+		case !unavailable(err): // Such as no space. Each further request on the lease would only add to the wait.
+			l.pool.mu.Lock()
+			l.pool.withdraw(l)
+			l.pool.dispatch()
+			l.pool.mu.Unlock()
+		}
+		if !l.pauseAfter(ctx, err) {
+			return 0, false
+		}
+	}
+}
+
+// clear deletes the keys from the lease: as put at the revision token, or by any attempt if the outcome is unknown. No
+// delete may hit the key of a later Reservation, however late it is applied. So each is bounded, by a revision or by the
+// guard, and the keys stay reserved until that bound has passed.
+func (r *Reservation) clear(ctx context.Context, token int64) {
+	l, e := r.lease, r.epoch
+	if r.unknown {
+		// The names are freed without waiting for the raise, which may need replies or space that etcd does not give.
+		for wait := time.Duration(0); !task.Await(ctx, e.raised, wait) && ctx.Err() == nil; wait = l.pool.cfg.RenewEvery {
+			_ = r.deleteKeys(ctx, func(string) clientv3.Cmp { return l.guardBelow(e.bound) })
+		}
+		if ctx.Err() != nil {
+			return
+		}
+		token = e.revision
+	}
+	r.persist(ctx, func(key string) clientv3.Cmp { return clientv3.Compare(clientv3.ModRevision(key), "<", token+1) })
+}
+
+// clearCopies deletes what a late attempt put between the release of a detached grant and the raise.
+func (r *Reservation) clearCopies(ctx context.Context) {
+	select {
+	case <-r.epoch.raised:
+		r.persist(ctx, func(key string) clientv3.Cmp { return clientv3.Compare(clientv3.ModRevision(key), ">", r.token) })
+	case <-ctx.Done():
+	}
+}

@@ -1,0 +1,44 @@
+package lease
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// A lapsing lease is never renewed.
+type lapsing struct {
+	id      clientv3.LeaseID
+	ttl     time.Duration
+	ends    time.Time // at the earliest
+	granted bool      // guarded by the Pool's mutex
+}
+
+// Lapsing returns a lease that lasts until a time, rounded up to etcd's whole seconds, whatever becomes of this process.
+// Callers whose times fall in the same second get the same one.
+func (p *Pool) Lapsing(ctx context.Context, until time.Time) (clientv3.LeaseID, error) {
+	p.mu.Lock()
+	now := time.Now()
+	p.lapsing = slices.DeleteFunc(p.lapsing, func(l *lapsing) bool { return l.ends.Before(now) })
+	i := slices.IndexFunc(p.lapsing, func(l *lapsing) bool { return !l.ends.Before(until) && l.ends.Sub(until) < time.Second })
+	if i < 0 {
+		ttl := max(until.Sub(now), 0).Truncate(time.Second) + time.Second
+		i, p.lapsing = len(p.lapsing), append(p.lapsing, &lapsing{id: p.newID(), ttl: ttl, ends: now.Add(ttl)})
+	}
+	l, granted := p.lapsing[i], p.lapsing[i].granted
+	p.mu.Unlock()
+	if granted {
+		return l.id, nil
+	}
+	if _, err := p.cfg.Store.GrantLease(ctx, l.id, l.ttl); err != nil && !errors.Is(err, rpctypes.ErrLeaseExist) {
+		return 0, err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	l.granted = true
+	return l.id, nil
+}

@@ -1,0 +1,218 @@
+package lease
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock/internal/hedge"
+	"github.com/etcdlock/etcdlock/internal/store"
+	"github.com/etcdlock/etcdlock/internal/task"
+)
+
+var errTooLate = fmt.Errorf("%w: the lease ended before the grant was answered", hedge.ErrUnavailable)
+
+// A Holder hears how the lease under its records fares. Its methods must not block, and may be called after it has let go.
+type Holder interface {
+	// Renewed reports a renewal, or the failure of one that will be tried again.
+	Renewed(err error)
+	// Lost says why the records can no longer be trusted.
+	Lost(why error)
+}
+
+// A Reservation is the sole right to some keys on one lease. It lasts until no request of its own can put them there any
+// more, and none of them is there. So a key on a lease is always the work of the one Reservation that has it.
+type Reservation struct {
+	lease *lease
+	keys  []string
+
+	// Guarded by the Pool's mutex. The first five do not change once Hold has returned.
+	epoch   *epoch    // of its request
+	sent    time.Time // of its request
+	holder  Holder
+	records []string
+	token   int64
+	unknown bool // a request of its own may be applied yet
+	dropped <-chan struct{}
+}
+
+// ID is the lease's.
+func (r *Reservation) ID() clientv3.LeaseID { return r.lease.id }
+
+// Owns reports whether a key is on the lease, and was put at this revision.
+func (r *Reservation) Owns(kv *mvccpb.KeyValue, token int64) bool {
+	return kv != nil && kv.ModRevision == token && clientv3.LeaseID(kv.Lease) == r.lease.id
+}
+
+// Term returns the lease's latest term, and why it was lost, if it was. It reads the clocks.
+func (r *Reservation) Term() (Term, error) {
+	r.lease.pool.mu.Lock()
+	defer r.lease.pool.mu.Unlock()
+	err := r.lease.check()
+	return r.lease.term, err
+}
+
+// Put sends the Reservation's one request: a change that puts its keys if they are absent, and otherwise reads them. It
+// adds the lease, and the guard by which it voids every attempt that goes unanswered.
+func (r *Reservation) Put(ctx context.Context, began time.Time, ch *store.Change) (store.Outcome, error) {
+	l, p := r.lease, r.lease.pool
+	p.mu.Lock()
+	if _ = l.check(); l.ctx.Err() != nil {
+		p.mu.Unlock()
+		return store.Outcome{}, ErrEnded
+	}
+	r.epoch, r.sent = l.epoch, time.Now()
+	r.epoch.requests.Add(1)
+	p.mu.Unlock()
+
+	ch.If, ch.Lease = append(ch.If, l.guardBelow(r.epoch.bound)), l.id
+	out, unknown, err := l.put(ctx, began, ch)
+	for _, kv := range out.Found { // Somebody resent a request, and may again.
+		unknown = unknown || kv != nil && clientv3.LeaseID(kv.Lease) == l.id
+	}
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if unknown {
+		r.void()
+	}
+	r.epoch.requests.Done()
+	if err == nil && !out.Wrote && out.Empty() { // Only the guard was in the way, so somebody else has written it.
+		l.retire()
+		return out, ErrEnded
+	}
+	return out, err
+}
+
+// put sends a change with a put on the lease. An error has no header, and "lease not found" is also what a stray cluster
+// says. So that is believed only if an answer from the right cluster bears it out.
+func (l *lease) put(ctx context.Context, began time.Time, ch *store.Change) (out store.Outcome, unknown bool, err error) {
+	s := l.pool.cfg.Store
+	for try := range 8 {
+		var lost bool
+		out, lost, err = s.Write(ctx, began, ch)
+		if unknown = unknown || lost; !errors.Is(err, rpctypes.ErrLeaseNotFound) {
+			return out, unknown, err
+		}
+		if try%2 == 1 { // Otherwise, with two endpoints, the change would meet the same one each time.
+			continue
+		}
+		if l.ctx.Err() != nil {
+			return out, false, ErrEnded
+		}
+		if state, err := s.Lease(ctx, l.id); err != nil {
+			return out, unknown, err
+		} else if !state.Known {
+			l.gone()
+			return out, false, ErrEnded
+		}
+	}
+	return out, unknown, fmt.Errorf("%w: its members disagree on whether the lease exists", hedge.ErrUnavailable)
+}
+
+// Hold has the records, which were put at the revision token, checked by each renewal. If the lease is late for one, Hold
+// first waits for it, so that no lock begins with less than its usual margin.
+func (r *Reservation) Hold(ctx context.Context, records []string, token int64, holder Holder) error {
+	l, p := r.lease, r.lease.pool
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for began := time.Now(); ; {
+		if _ = l.check(); l.ctx.Err() != nil {
+			return errTooLate
+		}
+		// On a link so slow that no term is ever fresh, one that began after the request is as good as a new lease's.
+		if elapsed(l.term.From, time.Now()) <= max(p.cfg.RenewEvery, l.term.TTL/10*3) || !l.term.From.Before(r.sent) {
+			r.records, r.token, r.holder = records, token, holder
+			l.held[r] = struct{}{}
+			return nil
+		}
+		if l.failure != nil && !unavailable(l.failure) {
+			return l.failure
+		}
+		left := hedge.Timeout - time.Since(began)
+		if left <= 0 || ctx.Err() != nil {
+			return hedge.ErrNoAnswer
+		}
+		if l.renewed == nil {
+			l.renewed = make(chan struct{})
+		}
+		renewed := l.renewed
+		p.mu.Unlock()
+		task.Await(ctx, renewed, min(left, p.cfg.Hedger.Delay))
+		p.mu.Lock()
+	}
+}
+
+// nothingToClear is what Drop returns when it needs no request.
+var nothingToClear = func() <-chan struct{} { c := make(chan struct{}); close(c); return c }()
+
+// Drop ends the Reservation. A token other than 0 says that the keys, as put at that revision, may still be there. They
+// are deleted in the background, but not before notBefore, and so is whatever an unanswered request has put or will. The
+// channel is closed when that has been done or given up. Only the first call counts.
+func (r *Reservation) Drop(token int64, notBefore time.Time) <-chan struct{} {
+	return r.end(token != 0, func(ctx context.Context) {
+		if token != 0 && !r.lease.awaitTime(ctx, notBefore) {
+			return
+		}
+		r.clear(ctx, token)
+	})
+}
+
+// Detach ends the Reservation of a lease that it has to itself, and the renewals with it, but leaves its records. It
+// fails if the lease has been lost.
+func (r *Reservation) Detach() (Term, error) {
+	l, p := r.lease, r.lease.pool
+	p.mu.Lock()
+	term, err := l.term, l.check()
+	if err == nil {
+		l.stop()
+	}
+	p.mu.Unlock()
+	if err == nil {
+		r.end(false, r.clearCopies)
+	}
+	return term, err
+}
+
+func (r *Reservation) end(dirty bool, clean func(context.Context)) <-chan struct{} {
+	l, p := r.lease, r.lease.pool
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if r.dropped != nil {
+		return r.dropped
+	}
+	l.owned--
+	delete(l.held, r)
+	l.noteDrop()
+	if !dirty && !r.unknown || errors.Is(l.err, ErrGone) {
+		r.dropped = nothingToClear
+		r.unreserve()
+		return r.dropped
+	}
+	done := make(chan struct{})
+	r.dropped = done
+	l.cleanUp(func(ctx context.Context) {
+		clean(ctx)
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		r.unreserve()
+		close(done)
+	})
+	if l.retired {
+		p.file(l)
+	}
+	return done
+}
+
+// unreserve's caller holds the Pool's mutex.
+func (r *Reservation) unreserve() {
+	for _, key := range r.keys {
+		delete(r.lease.keys, key)
+	}
+	r.lease.pool.file(r.lease)
+}

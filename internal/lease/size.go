@@ -1,0 +1,87 @@
+package lease
+
+// How a Pool grows and shrinks.
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock/internal/store"
+	"github.com/etcdlock/etcdlock/internal/task"
+)
+
+const (
+	// maxCreating bounds the lease grants under way. In a burst most callers are then served by leases that come back.
+	maxCreating = 4
+	// One idle lease is let go each trimEvery, and the last after idleLife. Too many for that go faster, up to one each
+	// fastestTrim.
+	trimEvery, idleLife, fastestTrim = 30 * time.Second, 10 * time.Minute, 100 * time.Millisecond
+)
+
+// grow starts the lease grants that the waiters need. It starts none while renewals are behind, so that an etcd that
+// cannot carry more leases fails the newcomers rather than the holders. The caller holds p.mu.
+func (p *Pool) grow() {
+	wanted := p.loners.Len() + min(p.sharers.Len(), maxShared-len(p.shared))
+	for ; p.creating < min(wanted, maxCreating) && p.overdue == 0 && p.cfg.Life.Err() == nil; p.creating++ {
+		id := p.newID()
+		if n := len(p.unanswered); n > 0 { // However long the outage, its retries leave no leases behind to lapse.
+			id, p.unanswered = p.unanswered[n-1], p.unanswered[:n-1]
+		}
+		p.cfg.Tasks.Go(func() { p.create(id) })
+	}
+}
+
+func (p *Pool) create(id clientv3.LeaseID) {
+	term, err := p.grant(p.cfg.Life, id)
+	if unavailable(err) {
+		task.Sleep(p.cfg.Life, task.Jitter(p.cfg.Hedger.Delay/10))
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.creating--
+	if p.failure = nil; err == nil {
+		p.file(p.newLease(id, term))
+		return
+	}
+	if p.unanswered = append(p.unanswered, id); unavailable(err) {
+		p.failure = err
+		p.grow()
+	} else {
+		p.refuse(err)
+	}
+}
+
+func (p *Pool) grant(ctx context.Context, id clientv3.LeaseID) (Term, error) {
+	sent := time.Now()
+	ttl, err := p.cfg.Store.GrantLease(ctx, id, p.cfg.TTL)
+	if term := (Term{From: sent, TTL: ttl}); err == nil && !term.Over(time.Now()) {
+		return term, nil
+	} else if err != nil && !errors.Is(err, rpctypes.ErrLeaseExist) {
+		return Term{}, err
+	}
+	// An earlier attempt made it, or the answer took too long. Either way only a renewal tells how long it has left.
+	term, err := p.renew(ctx, id, []string{p.guardKey(id)}, func([]store.Read) {})
+	if errors.Is(err, ErrGone) || err == nil && term.Over(time.Now()) {
+		return Term{}, ErrEnded
+	}
+	return term, err
+}
+
+// trimIdle is the trim timer's.
+func (p *Pool) trimIdle() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.idle) > 0 {
+		if idle := time.Since(p.idle[0].idleSince); idle >= idleLife || len(p.idle) > 1 && idle >= trimEvery/2 {
+			p.idle[0].stop()
+		}
+	}
+	if p.trim = nil; len(p.idle) > 0 {
+		share := (idleLife - time.Since(p.idle[0].idleSince)) / time.Duration(len(p.idle))
+		p.trim = time.AfterFunc(min(task.Jitter(trimEvery), max(share, fastestTrim)), p.trimIdle)
+	}
+}
