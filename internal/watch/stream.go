@@ -1,0 +1,223 @@
+package watch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/etcdlock/etcdlock/internal/hedge"
+	"github.com/etcdlock/etcdlock/internal/task"
+)
+
+const (
+	// everything stands for the whole range where a key is expected.
+	everything = ""
+	// progressEvery bounds the history that etcd reads when a connection breaks: the etcd client resumes each watch from
+	// the last revision that it has heard of, and etcd reports none unasked for ten minutes.
+	progressEvery = time.Second
+	// A stream that failed is replaced after a pause of up to retryOutage. After a refusal that may be retryRefusal, as
+	// each try can cost a login.
+	retryOutage, retryRefusal = 400 * time.Millisecond, 3 * time.Second
+	// createGrace is how long a watch that is no longer wanted may take to be created. The etcd client never closes a
+	// stream whose last watch was cancelled before that.
+	createGrace = time.Second
+)
+
+var errClosed = errors.New("the watch was closed")
+
+// A stream is the watches on one gRPC stream. When one fails they all go, since a stream keeps its member and its first
+// auth token. Its maps are guarded by the Hub's mutex.
+type stream struct {
+	hub   *Hub
+	named context.Context // never ends, and has the metadata by which the etcd client picks the stream
+	ctx   context.Context
+	end   context.CancelCauseFunc
+	feeds map[string]*feed
+	wg    sync.WaitGroup
+}
+
+// A feed is one etcd watch.
+type feed struct {
+	close   context.CancelFunc
+	created bool
+	passed  int64 // changes up to this revision have gone by; 0 if a proxy left it out
+}
+
+func (f *feed) missed(after int64) bool { return f.created && (f.passed > after || f.passed == 0) }
+
+// run keeps a stream open while there are subscribers.
+func (h *Hub) run() {
+	pauses := task.Backoff(10*time.Millisecond, retryRefusal)
+	for failures := 0; ; failures++ {
+		began := time.Now()
+		// A few names are reused, so that a stream which the etcd client has left open is taken up again, and closed.
+		err := h.newStream(fmt.Sprint(h.name, failures%4)).serve()
+		if time.Since(began) > hedge.Timeout {
+			pauses.Reset()
+		}
+		if pause := pauses.NextBackOff(); hedge.Transient(err) && !errors.Is(err, context.Canceled) {
+			task.Sleep(h.cfg.Life, min(pause, task.Jitter(retryOutage)))
+		} else if !errors.Is(err, context.Canceled) {
+			task.Sleep(h.cfg.Life, pause)
+		}
+		h.mu.Lock()
+		h.running = len(h.subscribers) > 0 && h.cfg.Life.Err() == nil
+		done := !h.running
+		if h.mu.Unlock(); done {
+			return
+		}
+	}
+}
+
+func (h *Hub) newStream(name string) *stream {
+	// The etcd client keeps a stream for each set of metadata. NewWatcher would also give a new one, but would bypass a
+	// namespace wrapper.
+	s := &stream{hub: h, feeds: map[string]*feed{}}
+	s.named = metadata.AppendToOutgoingContext(context.Background(), "etcdlock-stream", name)
+	// A member that has lost its leader ends such a stream, which then moves to another. But it may first refuse a login's
+	// token, and the etcd client deadlocks, in Watch and in Close, when a stream ends just after a refusal.
+	if h.cfg.Etcd.Username == "" {
+		s.named = clientv3.WithRequireLeader(s.named)
+	}
+	s.ctx, s.end = context.WithCancelCause(h.cfg.Life)
+	return s
+}
+
+// serve returns why the stream ended: context.Canceled if it was no longer needed.
+func (s *stream) serve() error {
+	h := s.hub
+	h.mu.Lock()
+	h.stream = s
+	s.coverAll()
+	h.mu.Unlock()
+	for task.Sleep(s.ctx, progressEvery) {
+		h.mu.Lock()
+		if len(h.subscribers) > maxKeys/2 {
+			h.crowdedAt = time.Now()
+		}
+		if s.feeds[everything] != nil && time.Since(h.crowdedAt) > linger {
+			s.narrow()
+		}
+		if len(h.subscribers) == 0 && time.Since(h.usedAt) > linger {
+			s.end(nil)
+		}
+		open := s.feeds[h.cfg.Quiet] != nil && s.ctx.Err() == nil
+		if h.mu.Unlock(); open {
+			ctx, cancel := context.WithTimeout(s.named, progressEvery)
+			stop := context.AfterFunc(s.ctx, cancel)
+			_ = h.cfg.Etcd.RequestProgress(ctx) // A stream that has failed says so to its watches.
+			stop()
+			cancel()
+		}
+	}
+	h.mu.Lock()
+	h.stream = nil
+	h.mu.Unlock()
+	s.wg.Wait()
+	return context.Cause(s.ctx)
+}
+
+// The caller of the next five holds the Hub's mutex.
+
+// cover returns the feed for a key, which it opens if need be.
+func (s *stream) cover(key string) *feed {
+	h := s.hub
+	if len(h.subscribers) > maxKeys && s.feeds[everything] == nil {
+		h.crowdedAt = time.Now()
+		s.openFeed(everything)
+	}
+	if f := s.feeds[everything]; f != nil {
+		return f
+	}
+	if s.feeds[key] == nil {
+		s.openFeed(key)
+	}
+	return s.feeds[key]
+}
+
+func (s *stream) coverAll() {
+	for key := range s.hub.subscribers {
+		s.cover(key)
+	}
+}
+
+func (s *stream) narrow() {
+	s.closeFeed(everything)
+	s.coverAll()
+}
+
+func (s *stream) openFeed(key string) {
+	ctx, cancel := context.WithCancel(s.ctx)
+	f := &feed{close: cancel}
+	s.feeds[key] = f
+	s.wg.Go(func() {
+		if ctx.Err() != nil {
+			return
+		}
+		if err := s.follow(ctx, key, f); ctx.Err() == nil {
+			s.end(err)
+		}
+	})
+}
+
+func (s *stream) closeFeed(key string) {
+	if f := s.feeds[key]; f != nil {
+		f.close()
+		delete(s.feeds, key)
+	}
+}
+
+// follow passes on what one watch says, until it fails or ctx ends.
+func (s *stream) follow(ctx context.Context, key string, f *feed) error {
+	h := s.hub
+	watchCtx, cancel := context.WithCancel(s.named)
+	defer cancel()
+	created := make(chan struct{})
+	defer context.AfterFunc(ctx, func() {
+		task.Await(watchCtx, created, createGrace)
+		cancel()
+	})()
+	from, opts := key, []clientv3.OpOption{clientv3.WithCreatedNotify()}
+	if key == everything {
+		from, opts = h.cfg.From, append(opts, clientv3.WithRange(h.cfg.End))
+	}
+	responses := h.cfg.Etcd.Watch(watchCtx, from, opts...)
+	close(created)
+
+	for resp := range responses {
+		if err := resp.Err(); err != nil {
+			return err
+		}
+		if err := h.cfg.Check(&resp.Header); err != nil {
+			return err
+		}
+		if resp.Created {
+			s.created(key, f, resp.Header.Revision)
+		}
+		for _, ev := range resp.Events {
+			e := Event{Revision: ev.Kv.ModRevision}
+			if ev.Type == clientv3.EventTypePut {
+				e.Put = ev.Kv
+			}
+			h.mu.Lock()
+			f.passed = e.Revision
+			h.tell(string(ev.Kv.Key), e, func(after int64) bool { return e.Revision > after })
+		}
+	}
+	return hedge.Permanent(errClosed)
+}
+
+func (s *stream) created(key string, f *feed, revision int64) {
+	h := s.hub
+	h.mu.Lock()
+	f.created, f.passed = true, revision
+	if h.stream == s && s.feeds[h.cfg.Quiet] == nil { // The etcd client closes a stream with its last watch.
+		s.openFeed(h.cfg.Quiet)
+	}
+	h.tell(key, Event{Gap: true}, f.missed)
+}
