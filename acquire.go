@@ -1,23 +1,41 @@
 package etcdlock
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
+	"slices"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/etcdlock/etcdlock/internal/hedge"
+	"github.com/etcdlock/etcdlock/internal/lease"
+	"github.com/etcdlock/etcdlock/internal/store"
+	"github.com/etcdlock/etcdlock/internal/task"
+	"github.com/etcdlock/etcdlock/internal/waitq"
 )
+
+// clearWait is how long a call stays to see its clean-up through, even after its context has ended.
+const clearWait = 100 * time.Millisecond
 
 // A claim is one call's wish for a lock.
 type claim struct {
-	name, holder string
-	key          string
-	began        time.Time
-	refusedBy    Token // the latest grant that stood in its way
-	refusedAt    int64 // the latest revision at which that grant was seen
+	names   []string // sorted
+	anyOne  bool     // of the names will do
+	once    bool     // ask, and do not wait
+	share   bool     // a lease with other locks
+	holder  string
+	note    *string
+	maxWait *time.Duration
+	minHold time.Duration
+
+	records  []string // the names' keys
+	began    time.Time
+	queue    *waitq.Queue
+	way      waitq.Sighting  // the latest grant that stood in its way
+	clearing <-chan struct{} // closed when its latest request can have no further effect
 }
 
 // TryAcquire asks for the lock once. If it is held, by this Client or any other, the error is a [*HeldError]. If etcd
@@ -25,7 +43,7 @@ type claim struct {
 //
 // ctx bounds the call alone: the lock is renewed until it is released, detached or lost.
 func (c *Client) TryAcquire(ctx context.Context, name string, opts ...Option) (*Lock, error) {
-	return c.acquire(ctx, name, opts, c.try)
+	return c.acquire(ctx, &claim{names: []string{name}, share: c.cfg.ShareLeases, once: true}, opts)
 }
 
 // Acquire waits for the lock, through outages too, until ctx ends. Its error then wraps the context's error and the
@@ -34,145 +52,161 @@ func (c *Client) TryAcquire(ctx context.Context, name string, opts ...Option) (*
 //
 // Callers of one Client are served in order. Between Clients there is no order.
 func (c *Client) Acquire(ctx context.Context, name string, opts ...Option) (*Lock, error) {
-	return c.acquire(ctx, name, opts, func(bound context.Context, cl *claim) (*Lock, error) {
-		lock, err := c.await(bound, cl)
-		if errors.Is(err, ErrHeld) { // The wait was cut short: by the caller, or else by Close.
-			if ctx.Err() == nil {
-				return nil, ErrClosed
-			}
-			return nil, fmt.Errorf("%w: %w", ctx.Err(), err)
-		}
-		return lock, err
-	})
+	return c.acquire(ctx, &claim{names: []string{name}, share: c.cfg.ShareLeases}, opts)
 }
 
-// Do waits for the lock as [Client.Acquire] does, runs work, and releases the lock, on a panic too. The context of work
-// ends with ctx or with the lock, but the lock is renewed until work returns.
-//
-// If the lock ended under work, the error says why ([ErrLost] or [ErrClosed]), even if work returned nil. If only the
-// release fails, Do returns what work did, so that finished work is not repeated; the record goes with its lease.
-func (c *Client) Do(ctx context.Context, name string, work func(context.Context, Token) error, opts ...Option) (err error) {
-	if work == nil {
-		return invalid("work is nil; want a function")
-	}
-	lock, err := c.Acquire(ctx, name, opts...)
-	if err != nil {
-		return err
-	}
-	defer func() {
-		ended := lock.Err()
-		if failure := lock.Release(context.WithoutCancel(ctx)); ended == nil && errors.Is(failure, ErrLost) {
-			ended = failure
-		}
-		switch {
-		case ended == nil || errors.Is(err, ended):
-		case err == nil:
-			err = ended
-		case errors.Is(err, context.Canceled) && ctx.Err() == nil: // That was our doing, and must not match.
-			err = fmt.Errorf("%w; the work returned: %s", ended, err.Error())
-		default:
-			err = fmt.Errorf("%w; the work returned: %w", ended, err)
-		}
-	}()
-	workCtx, cancel := context.WithCancelCause(ctx)
-	defer cancel(ErrReleased)
-	defer context.AfterFunc(lock.ctx, func() { cancel(context.Cause(lock.ctx)) })()
-	return work(workCtx, lock.Token())
-}
-
-func (c *Client) acquire(ctx context.Context, name string, opts []Option,
-	get func(context.Context, *claim) (*Lock, error),
-) (lock *Lock, err error) {
-	cl := &claim{name: name, holder: c.cfg.Holder, began: time.Now()}
-	for _, opt := range opts {
-		if opt == nil {
-			return nil, invalid("an Option is nil")
-		}
-		opt(cl)
-	}
-	if err := cmp.Or(checkName(name), checkHolder(cl.holder)); err != nil {
+func (c *Client) acquire(ctx context.Context, cl *claim, opts []Option) (lock *Lock, err error) {
+	cl.holder, cl.began = c.cfg.Holder, time.Now()
+	if err := cl.apply(opts); err != nil {
 		return nil, err
 	}
 	if c.etcd.ActiveConnection() == nil {
 		return nil, invalid("the etcd client has no connection to renew on; want one from clientv3.New")
 	}
-	cl.key = recordKey(c.cfg.Prefix, name)
-	err = c.call(ctx, "acquire", name, func(ctx context.Context) error {
-		lock, err = get(ctx, cl)
+	for _, name := range cl.names {
+		cl.records = append(cl.records, recordKey(c.cfg.Prefix, name))
+	}
+	err = c.call(ctx, "acquire", label(cl.names), func(bound context.Context) error {
+		if cl.once || cl.maxWait != nil && *cl.maxWait == 0 {
+			if lock, err = c.ask(bound, cl, false); errors.Is(err, ErrHeld) {
+				c.count(func(s *Stats) { s.Refused++ })
+			}
+			return err
+		}
+		switch lock, err = c.await(bound, cl); {
+		case !errors.Is(err, ErrHeld):
+		case ctx.Err() != nil:
+			return fmt.Errorf("%w: %w", ctx.Err(), err)
+		case bound.Err() != nil:
+			return ErrClosed
+		}
 		return err
 	})
 	return lock, err
 }
 
-// try asks etcd for the lock once, on a spare lease if that turns out to be alive, and otherwise on a new one.
-func (c *Client) try(ctx context.Context, cl *claim) (*Lock, error) {
-	for reuse := true; ; reuse = false {
-		l, err := c.takeLease(ctx, reuse)
+// label stands for some names in a message.
+func label(names []string) string {
+	if len(names) == 1 {
+		return names[0]
+	}
+	return fmt.Sprintf("%s and %d more", names[0], len(names)-1)
+}
+
+// ask asks etcd for the lock once. With look it reads first, which spares etcd a raft entry if the lock is held.
+func (c *Client) ask(ctx context.Context, cl *claim, look bool) (*Lock, error) {
+	if cl.anyOne {
+		return c.askAny(ctx, cl)
+	}
+	// A name that this Client has on a shared lease is most likely held, and a grant would need another lease for it.
+	if look || cl.share && c.leases.Shares(cl.records) {
+		reads, err := c.store.Read(ctx, cl.records...)
 		if err != nil {
 			return nil, err
 		}
-		if lock, err := c.tryOn(ctx, cl, l); !errors.Is(err, rpctypes.ErrLeaseNotFound) {
+		for i, read := range reads {
+			if read.Found != nil {
+				return nil, c.refuse(cl, cl.names[i], read.Found, read.Revision)
+			}
+		}
+	}
+	return c.grant(ctx, cl, cl.names, cl.records)
+}
+
+// askAny reads all the names, and asks for a free one at random.
+func (c *Client) askAny(ctx context.Context, cl *claim) (*Lock, error) {
+	for {
+		// A late attempt for one name must not land while this call holds another.
+		if cl.clearing != nil && !task.Await(ctx, cl.clearing, hedge.Timeout) {
+			return nil, hedge.ErrNoAnswer
+		}
+		reads, err := c.store.Read(ctx, cl.records...)
+		if err != nil {
+			return nil, err
+		}
+		var free []int
+		newest, revision := 0, reads[0].Revision
+		for i, read := range reads {
+			if revision = min(revision, read.Revision); read.Found == nil {
+				free = append(free, i)
+			} else if len(free) == 0 && read.Found.ModRevision > reads[newest].Found.ModRevision {
+				newest = i
+			}
+		}
+		if len(free) == 0 {
+			return nil, c.refuse(cl, cl.names[newest], reads[newest].Found, revision)
+		}
+		i := free[rand.N(len(free))]
+		if lock, err := c.grant(ctx, cl, cl.names[i:i+1], cl.records[i:i+1]); !errors.Is(err, ErrHeld) {
 			return lock, err
 		}
-		if !l.used {
-			return nil, errTooLate
+	}
+}
+
+// grant takes all these names or none, on another lease if the first turns out to have ended.
+func (c *Client) grant(ctx context.Context, cl *claim, names, records []string) (*Lock, error) {
+	l := &Lock{client: c, names: names, records: records, holder: cl.holder, shared: cl.share, queue: cl.queue}
+	l.describe(cl.note)
+	var giveUp time.Time
+	for began := time.Now(); ; {
+		var err error
+		if l.reservation, err = c.leases.Reserve(ctx, l.keys(), cl.share); err != nil {
+			return nil, err
+		}
+		if err = c.put(ctx, cl, l, began); err == nil {
+			return l, nil
+		}
+		cl.clearing = l.reservation.Drop(int64(l.token), time.Time{})
+		task.Await(context.Background(), cl.clearing, clearWait)
+		if giveUp.IsZero() {
+			giveUp = time.Now().Add(hedge.Timeout)
+		}
+		if !errors.Is(err, lease.ErrEnded) || ctx.Err() != nil || time.Now().After(giveUp) {
+			return nil, err
 		}
 	}
 }
 
-var errTooLate = fmt.Errorf("%w: the lease ended before the grant was answered", ErrUnavailable)
-
-// tryOn sends the grant. All its attempts share the lease, by which a later one knows the record of an earlier one.
-func (c *Client) tryOn(ctx context.Context, cl *claim, l lease) (*Lock, error) {
-	floor := c.revision.Load()
-	out, doubt, err := c.grants.do(ctx, putIfAbsent(cl.key, cl.holder, l.id))
-	l.doubt = doubt
-	if err != nil {
-		if !errors.Is(err, rpctypes.ErrLeaseNotFound) {
-			c.returnLease(l)
-		}
-		return nil, err
+// put is the grant: it puts the records if all are absent. If that gives l a token, l is held or the error says why not.
+func (c *Client) put(ctx context.Context, cl *claim, l *Lock, began time.Time) error {
+	ch := &store.Change{Put: l.entries, Else: l.records}
+	for _, key := range l.records {
+		ch.If = append(ch.If, store.HasRevision(key, 0))
 	}
-
-	token := Token(out.revision)
-	if !out.wrote {
-		token = Token(out.record.ModRevision)
-		mine := clientv3.LeaseID(out.record.Lease) == l.id
-		l.doubt = l.doubt || mine // Somebody resent a grant, and may again.
-		if holder := string(out.record.Value); !mine || holder != cl.holder {
-			c.returnLease(l)
-			return nil, c.refuse(cl, holder, token, out.revision)
+	floor := c.store.Cluster.Revision()
+	out, err := l.reservation.Put(ctx, began, ch)
+	if err != nil {
+		return err
+	}
+	token := out.Revision
+	if !out.Wrote {
+		// The reservation has these keys to itself, so new records on its lease are the work of an earlier attempt.
+		first := slices.IndexFunc(out.Found, func(kv *mvccpb.KeyValue) bool { return kv != nil })
+		token = out.Found[first].ModRevision
+		if token <= floor || slices.ContainsFunc(out.Found, func(kv *mvccpb.KeyValue) bool {
+			return !l.reservation.Owns(kv, token) || string(kv.Value) != l.holder
+		}) {
+			return c.refuse(cl, l.names[first], out.Found[first], out.Revision)
 		}
 	}
-
-	var lock *Lock
-	switch {
-	case int64(token) <= floor:
-		err = fmt.Errorf("%w: token %d is not above revision %d, which this client had seen; "+
-			"restore etcd again with --bump-revision and --mark-compacted", ErrRewound, token, floor)
-	case l.expired(time.Now()):
-		err = errTooLate
-	default:
-		lock, err = c.newLock(ctx, cl, token, l)
+	if l.token = Token(token); token <= floor {
+		return store.Rewound("token", token, floor)
 	}
-	if err != nil {
-		c.revoke(l)
-	}
-	return lock, err
+	return l.begin(ctx, cl)
 }
 
-// refuse notes that a grant stood in the claim's way at a revision.
-func (c *Client) refuse(cl *claim, holder string, token Token, revision int64) *HeldError {
-	held := c.heldError(Grant{Name: cl.name, Holder: holder, Token: token})
-	if token != cl.refusedBy {
+// refuse notes that a record stood in the claim's way at a revision.
+func (c *Client) refuse(cl *claim, name string, record *mvccpb.KeyValue, revision int64) *HeldError {
+	held := c.heldError(grantOf(name, record))
+	if record.ModRevision != cl.way.Token {
 		c.events.add(Event{
-			Kind: EventRefused, Grant: Grant{Name: cl.name, Holder: cl.holder}, Waited: time.Since(cl.began), Err: new(*held),
+			Kind: EventRefused, Grant: Grant{Name: name, Holder: cl.holder}, Waited: time.Since(cl.began), Err: new(*held),
 		})
 	}
-	cl.refusedBy, cl.refusedAt = token, revision
+	cl.way = waitq.Sighting{Token: record.ModRevision, Rival: c.leases.Rival(record.Lease), Revision: revision}
 	return held
 }
 
 func (c *Client) heldError(g Grant) *HeldError {
-	return &HeldError{Name: g.Name, Holder: g.Holder, Token: g.Token, RetryAfter: jitter(c.cfg.TTL / 10)}
+	return &HeldError{Name: g.Name, Holder: g.Holder, Token: g.Token, RetryAfter: task.Jitter(c.cfg.TTL / 10)}
 }

@@ -183,17 +183,18 @@ func TestRetryAfterLostReplyKnowsItsOwnRecord(t *testing.T) {
 	equal(t, "the grant", lock.Grant(), first.Grant)
 
 	noError(t, lock.Release(t.Context()))
-	eventually(t, "the lease of an unanswered request to be revoked", func() bool { return !r.alive(lease) })
+	eventually(t, "the unanswered request to be voided", func() bool { return r.guardOf(lease) == 1 })
+	equal(t, "the lease's life", r.alive(lease), true)
 }
 
-func TestLateGrantLeavesNoOrphanAndItsLeaseIsNotReused(t *testing.T) {
+func TestLateGrantLeavesNoOrphan(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	r.warm()
 	r.link.HoldRequests()
 	ctx, cancel := context.WithCancel(t.Context())
 	result := r.acquireLater(ctx, "x")
-	r.link.WaitCaught(3) // The grant and its copies.
+	r.link.WaitCaught(3) // The grant and the probes.
 	cancel()
 	if _, err := result(); !errors.Is(err, context.Canceled) {
 		t.Fatal(err)
@@ -209,11 +210,10 @@ func TestLateGrantLeavesNoOrphanAndItsLeaseIsNotReused(t *testing.T) {
 	}
 }
 
-func TestDeadSpareLeaseIsReplaced(t *testing.T) {
+func TestDeadIdleLeaseIsReplaced(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
-	r.warm()
-	_, err := shared.Client().Revoke(t.Context(), r.SpareLeases()[0])
+	_, err := shared.Client().Revoke(t.Context(), r.warm())
 	noError(t, err)
 	r.lock("x")
 	equal(t, "the new lease's life", r.alive(r.leaseOf("x")), true)
@@ -222,44 +222,7 @@ func TestDeadSpareLeaseIsReplaced(t *testing.T) {
 func TestGrantAnsweredAfterItsDeadlineIsNotReturned(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: 2 * time.Second})
-	r.afterNextWrite(func() { r.awaitFree("x") })
+	r.afterNextWrite(func() { r.dropKeepalives.Store(true); r.awaitFree("x") })
 	_, err := r.TryAcquire(t.Context(), "x")
 	isError(t, err, etcdlock.ErrUnavailable)
-}
-
-func TestSpareLeasesAreBoundedAndLapse(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, etcdlock.Config{TTL: 2 * time.Second})
-	noError(t, r.Do(within(t, soon), "x", func(context.Context, etcdlock.Token) error { return nil }))
-	eventually(t, "the spare lease to lapse", func() bool { return r.liveLeases() == 0 })
-
-	r = newRig(t, etcdlock.Config{TTL: longTTL})
-	var locks []*etcdlock.Lock
-	for i := range 600 {
-		locks = append(locks, r.lock(fmt.Sprint(i)))
-	}
-	noError(t, errors.Join(together(len(locks), func(i int) error { return locks[i].Release(t.Context()) })...))
-	eventually(t, "the surplus leases to go", func() bool {
-		live := r.liveLeases()
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		return live <= 512+len(r.leases)-len(locks) // The copy of a slow request leaves an empty lease.
-	})
-}
-
-func (r *rig) liveLeases() (n int) {
-	resp, err := r.cluster.Client().Leases(r.t.Context())
-	noError(r.t, err)
-	live := map[clientv3.LeaseID]bool{}
-	for _, lease := range resp.Leases {
-		live[lease.ID] = true
-	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, id := range r.leases {
-		if live[id] {
-			n++
-		}
-	}
-	return n
 }

@@ -7,24 +7,22 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/etcdtest"
 )
 
-// crowd leaves the Client with n spare leases, on a link so slow that calls made together queue behind the first.
+// crowd leaves the Client with n idle leases, on a link so slow that calls made together queue behind the first.
 func (r *rig) crowd(n int) {
 	r.t.Helper()
-	eventually(r.t, "the spare leases", func() bool {
-		locks := r.lockMany(n)
-		noError(r.t, errors.Join(together(n, func(i int) error { return locks[i].Release(r.t.Context()) })...))
-		return len(r.SpareLeases()) >= n
-	})
+	locks := r.lockMany(n)
+	noError(r.t, errors.Join(together(n, func(i int) error { return locks[i].Release(r.t.Context()) })...))
 	r.link.Delay(50 * time.Millisecond)
 }
 
-func TestWaitingGrantsAndReleasesTravelTogetherWithTheirOwnResults(t *testing.T) {
+func TestWaitingGrantsAndReleasesAreBatchedWithTheirOwnResults(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	const names, callers = 20, 3
@@ -38,7 +36,7 @@ func TestWaitingGrantsAndReleasesTravelTogetherWithTheirOwnResults(t *testing.T)
 		return err
 	})
 	if r.sent("Nested") == before {
-		t.Fatal("no grants were combined")
+		t.Fatal("no grants were batched")
 	}
 	records := map[string]etcdlock.Grant{}
 	for _, g := range listed(t, r) {
@@ -71,7 +69,7 @@ func TestWaitingGrantsAndReleasesTravelTogetherWithTheirOwnResults(t *testing.T)
 		}
 	}
 	if r.sent("Nested") == before {
-		t.Fatal("no releases were combined")
+		t.Fatal("no releases were batched")
 	}
 	equal(t, "the number of records", len(listed(t, r)), 1)
 }
@@ -82,21 +80,24 @@ func TestOneDeadLeaseFailsNoOtherCallerEvenOnASlowLink(t *testing.T) {
 	const callers = 30
 	r.crowd(callers)
 	r.link.Delay(1200 * time.Millisecond)
-	for _, id := range r.SpareLeases()[3:6] {
+	for _, id := range r.leases[3:6] {
 		_, err := shared.Client().Revoke(t.Context(), id)
 		noError(t, err)
 	}
 	before := r.sent("Nested")
 	noError(t, errors.Join(together(callers, func(i int) error { _, err := r.TryAcquire(t.Context(), fmt.Sprint(i)); return err })...))
 	if r.sent("Nested") == before {
-		t.Fatal("no grants were combined")
+		t.Fatal("no grants were batched")
 	}
 }
 
 func TestOneDeniedKeyFailsNoOtherCaller(t *testing.T) {
 	t.Parallel()
 	cluster, login := withAuth(t, "/app/0") // Shards 0 to 9.
-	r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app", TTL: longTTL}, login)
+	root := cluster.NewClient(func(c *clientv3.Config) { c.Username, c.Password = "root", "secret" })
+	_, err := root.RoleGrantPermission(t.Context(), "app", "/app/leases/", "/app/leases0", clientv3.PermissionType(clientv3.PermReadWrite))
+	noError(t, err)
+	r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app", TTL: longTTL, ShareLeases: true}, login)
 	r.link.Delay(50 * time.Millisecond)
 	for i, err := range together(30, func(i int) error { _, err := r.TryAcquire(t.Context(), fmt.Sprint(i)); return err }) {
 		if etcdlock.Shard(fmt.Sprint(i)) < 10 {
@@ -106,7 +107,7 @@ func TestOneDeniedKeyFailsNoOtherCaller(t *testing.T) {
 		}
 	}
 	if r.sent("Nested") == 0 {
-		t.Fatal("no grants were combined")
+		t.Fatal("no grants were batched")
 	}
 }
 
@@ -114,11 +115,11 @@ func TestWorksWithALowMaxTxnOps(t *testing.T) {
 	t.Parallel()
 	for _, limit := range []uint{2, 8} {
 		cluster := etcdtest.New(t, etcdtest.WithConfig(func(cfg *embed.Config) { cfg.MaxTxnOps = limit }))
-		r := newRigOn(t, cluster, etcdlock.Config{RenewEvery: time.Second}, nil)
+		r := newRigOn(t, cluster, etcdlock.Config{RenewEvery: time.Second, ShareLeases: true}, nil)
 		r.link.Delay(10 * time.Millisecond)
 		useEverything(t, r)
 		if r.sent("Nested") == 0 {
-			t.Fatal("nothing was combined")
+			t.Fatal("nothing was batched")
 		}
 	}
 }

@@ -21,6 +21,13 @@ type Config struct {
 	TTL time.Duration
 	// RenewEvery is the time between renewals: from 1 ms to a third of TTL, and 3/10 of TTL by default.
 	RenewEvery time.Duration
+	// ShareLeases lets the locks of Acquire and TryAcquire share leases, as those of Do always do. [Lock.Detach] is then
+	// [ErrInvalid]. Set it if a process can hold more than 100 of them at once: each lease that ends stalls etcd for a
+	// disk commit, and all of them end together when the process dies.
+	ShareLeases bool
+	// ClusterID, if set, is the only etcd cluster whose answers count. `etcdlock check` prints it. Without it, a Client
+	// trusts the first cluster to answer, and later any other whose revision is no lower.
+	ClusterID uint64
 	// OnEvent, if set, gets each [Event] in order, one at a time, until the Client is closed. Nothing but
 	// [Client.Close] waits for it, so a slow one never costs a lock.
 	OnEvent func(Event)
@@ -54,9 +61,3 @@ func (cfg Config) resolve() (Config, error) {
 	}
 	return cfg, nil
 }
-
-// Option changes one acquisition.
-type Option func(*claim)
-
-// WithHolder records identity as the holder of this acquisition, in place of [Config.Holder].
-func WithHolder(identity string) Option { return func(c *claim) { c.holder = identity } }

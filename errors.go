@@ -4,6 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/etcdlock/etcdlock/internal/hedge"
+	"github.com/etcdlock/etcdlock/internal/store"
 )
 
 // Match these with [errors.Is]. The errors that calls return wrap them and add the lock's name and the cause.
@@ -17,17 +20,19 @@ var (
 	// ErrStale means that a resource has seen a later grant, and refused this one. See [StaleError].
 	ErrStale = errors.New("stale fencing token")
 	// ErrUnavailable means that etcd gave no answer. It says nothing about who holds the lock.
-	ErrUnavailable = errors.New("etcd is unavailable")
+	ErrUnavailable = hedge.ErrUnavailable
 	// ErrInvalid means that an argument or a [Config] broke a limit. Nothing was sent.
 	ErrInvalid = errors.New("invalid argument")
 	// ErrRewound means that etcd is issuing tokens that it has issued before.
-	ErrRewound = errors.New("etcd's revision went backwards")
+	ErrRewound = store.ErrRewound
+	// ErrWrongCluster means that the endpoints lead to another cluster than [Config.ClusterID].
+	ErrWrongCluster = store.ErrWrongCluster
 	// ErrReleased is the cause of a lock's context after [Lock.Release].
 	ErrReleased = errors.New("lock was released")
 	// ErrDetached is the cause of a lock's context after [Lock.Detach].
 	ErrDetached = errors.New("lock was detached")
 	// ErrClosed is the cause of a lock's context, and the result of new calls, after [Client.Close].
-	ErrClosed = errors.New("client is closed")
+	ErrClosed = hedge.ErrClosed
 )
 
 // HeldError is a refusal. It matches [ErrHeld].

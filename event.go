@@ -5,16 +5,23 @@ import (
 	"log/slog"
 	"sync"
 	"time"
+
+	"github.com/etcdlock/etcdlock/internal/hedge"
 )
 
-// maxQueuedEvents is the memory that a slow OnEvent may cost.
-const maxQueuedEvents = 1 << 16
+const (
+	// maxQueuedEvents is the memory that a slow OnEvent may cost.
+	maxQueuedEvents = 1 << 16
+	// closeGrace is how long events may go on after Close.
+	closeGrace = time.Second
+)
 
 // EventKind says what happened. Its values are few and fixed, so they suit a metric's label.
 type EventKind string
 
 // Each [Lock] has one EventGranted, and then one EventReleased or EventLost unless it is detached or its Client is
-// closed first. [Client.Renew] and [Client.Release] report their results too.
+// closed first. So has each name that [Client.Do], [Client.DoAll] or [Client.DoAny] takes. [Client.Renew] and
+// [Client.Release] report their results too.
 const (
 	EventGranted       EventKind = "granted"
 	EventRefused       EventKind = "refused" // once for each grant that etcd shows to be in a call's way
@@ -142,6 +149,6 @@ func (q *eventQueue) close() {
 	}).Stop()
 	select {
 	case <-drained:
-	case <-time.After(requestTimeout):
+	case <-time.After(hedge.Timeout):
 	}
 }

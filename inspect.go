@@ -6,10 +6,9 @@ import (
 	"strings"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
-
-const listPage = 1000
 
 // Record is a held lock, as etcd had it a moment ago.
 type Record struct {
@@ -17,6 +16,25 @@ type Record struct {
 	// ExpiresIn is the time left on the lease, rounded down to whole seconds. It is for people: a holder goes by
 	// [Lock.ValidUntil]. It is zero for a key that was written by hand without a lease, which never expires.
 	ExpiresIn time.Duration
+	// Note is the text of [WithNote], and Since is when the grant was asked for, by the holder's clock. Both are zero for
+	// a grant without a note.
+	Note  string
+	Since time.Time
+}
+
+func formatNote(text string, since time.Time) string {
+	return since.UTC().Format(time.RFC3339Nano) + " " + text
+}
+
+// readNote takes a note only if the record's own transaction put it. Any other was left by an earlier grant.
+func (r *Record) readNote(note *mvccpb.KeyValue) {
+	if note == nil || Token(note.ModRevision) != r.Grant.Token {
+		return
+	}
+	at, text, _ := strings.Cut(string(note.Value), " ")
+	if since, err := time.Parse(time.RFC3339Nano, at); err == nil {
+		r.Note, r.Since = text, since
+	}
 }
 
 // Inspect says who holds a lock. If nobody does, the error matches [ErrNotHeld].
@@ -33,66 +51,65 @@ func (c *Client) Inspect(ctx context.Context, name string) (record Record, err e
 
 func (c *Client) inspect(ctx context.Context, name string) (Record, error) {
 	key := recordKey(c.cfg.Prefix, name)
-	read, _, err := c.reads.do(ctx, key)
-	switch {
-	case err != nil:
+	reads, err := c.store.Read(ctx, key, noteKey(c.cfg.Prefix, name))
+	if err != nil {
 		return Record{}, err
-	case read.record == nil:
-		return Record{}, ErrNotHeld
-	case read.record.Lease == 0:
-		return Record{Grant: grantOf(name, read.record)}, nil
 	}
-	left, err := ask(ctx, c, c.clock(), func(ctx context.Context) (*clientv3.LeaseTimeToLiveResponse, error) {
-		return c.etcd.TimeToLive(ctx, clientv3.LeaseID(read.record.Lease))
-	})
+	found := reads[0].Found
+	if found == nil {
+		return Record{}, ErrNotHeld
+	}
+	record := Record{Grant: grantOf(name, found)}
+	if record.readNote(reads[1].Found); found.Lease == 0 {
+		return record, nil
+	}
+	state, err := c.store.Lease(ctx, clientv3.LeaseID(found.Lease))
 	if err != nil {
 		return Record{}, err
 	}
 	// An unknown lease may have ended since the read, or a former leader may have answered. Only a read can tell.
-	if left.GrantedTTL == 0 {
-		again, _, err := c.reads.do(ctx, key)
-		if err != nil {
+	if record.ExpiresIn = state.Left; !state.Known {
+		if reads, err = c.store.Read(ctx, key); err != nil {
 			return Record{}, err
 		}
-		if !grantOf(name, read.record).matches(again.record) {
+		if grantOf(name, reads[0].Found) != record.Grant {
 			return Record{}, ErrNotHeld
 		}
 	}
-	return Record{Grant: grantOf(name, read.record), ExpiresIn: time.Duration(max(left.TTL, 0)) * time.Second}, nil
+	return record, nil
 }
 
 // List yields the locks that are held, shard by shard and by name within each, reading a page at a time. It is no
 // snapshot: a lock that is held throughout appears once, and one that comes or goes meanwhile at most once. An error is
 // the last thing yielded.
-func (c *Client) List(ctx context.Context) iter.Seq2[Grant, error] {
+func (c *Client) List(ctx context.Context) iter.Seq2[Grant, error] { return c.ListPrefix(ctx, "") }
+
+// ListPrefix is [Client.List] for the names that begin with prefix. It reads no others.
+func (c *Client) ListPrefix(ctx context.Context, prefix string) iter.Seq2[Grant, error] {
 	return func(yield func(Grant, error) bool) {
+		if err := checkText("prefix", prefix, maxNameBytes); err != nil && prefix != "" {
+			yield(Grant{}, err)
+			return
+		}
 		for shard := range Shards {
 			dir := shardDir(c.cfg.Prefix, shard)
-			for from, more := dir, true; more; {
-				page, err := c.page(ctx, from, clientv3.GetPrefixRangeEnd(dir))
-				if err != nil {
+			for from, more := dir+prefix, true; more; {
+				var page []*mvccpb.KeyValue
+				if err := c.call(ctx, "list", c.cfg.Prefix, func(ctx context.Context) (err error) {
+					page, more, err = c.store.Page(ctx, from, clientv3.GetPrefixRangeEnd(dir+prefix))
+					return err
+				}); err != nil {
 					yield(Grant{}, err)
 					return
 				}
-				for _, record := range page.Kvs {
+				for _, record := range page {
 					from = string(record.Key) + "\x00"
 					name := strings.TrimPrefix(string(record.Key), dir)
 					if name != "" && Shard(name) == shard && !yield(grantOf(name, record), nil) {
 						return
 					}
 				}
-				more = page.More
 			}
 		}
 	}
-}
-
-func (c *Client) page(ctx context.Context, from, end string) (page *clientv3.GetResponse, err error) {
-	err = c.call(ctx, "list", c.cfg.Prefix, func(ctx context.Context) error {
-		page, err = ask(ctx, c, c.clock(), func(ctx context.Context) (*clientv3.GetResponse, error) {
-			return c.etcd.Get(ctx, from, clientv3.WithRange(end), clientv3.WithLimit(listPage))
-		})
-		return err
-	})
-	return page, err
 }

@@ -8,62 +8,98 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock/internal/lease"
+	"github.com/etcdlock/etcdlock/internal/store"
+	"github.com/etcdlock/etcdlock/internal/waitq"
 )
-
-// watchAfter spares short holds the cost of a watch. With etcd's 100 ms catch-up loop, a holder still hears of a
-// removed record within 250 ms.
-const watchAfter = 50 * time.Millisecond
-
-var errRemoved = fmt.Errorf("%w: its record was removed or replaced", ErrLost)
 
 // Lock is one acquisition, which its Client renews until it ends. A lock that has ended stays ended. Its methods are
 // safe for concurrent use.
 type Lock struct {
-	client  *Client
-	grant   Grant
-	key     string
-	granted time.Time
-	ctx     context.Context
-	cancel  context.CancelCauseFunc
+	client      *Client
+	names       []string      // several only for DoAll, whose Lock no caller sees
+	records     []string      // the names' keys
+	entries     []store.Entry // all that the grant puts: the records, and then any notes
+	holder      string
+	token       Token
+	shared      bool
+	reservation *lease.Reservation
+	queue       *waitq.Queue // that it was waited for in, or nil
+	granted     time.Time
+	takenUntil  time.Time // the end of its minimum hold
+	ctx         context.Context
+	cancel      context.CancelCauseFunc
 
-	mu      sync.Mutex
-	lease   lease
-	expiry  *time.Timer // ends the lock at its deadline, whatever the renewals are stuck in
-	upkeep  *time.Timer // starts the watch, and then each renewal
-	unwatch func()
-	failure error // of the latest renewal
+	mu         sync.Mutex
+	validUntil time.Time // once it has ended
+	startWatch *time.Timer
+	unwatch    []func()
+	cancelWork context.CancelCauseFunc
 
-	releasing chan struct{} // full while a Release is running; guards the rest
-	attempted bool
-	released  bool
-	result    error
+	release release
 }
 
-func (c *Client) newLock(ctx context.Context, cl *claim, token Token, ls lease) (*Lock, error) {
-	l := &Lock{
-		client: c, grant: Grant{Name: cl.name, Holder: cl.holder, Token: token}, key: cl.key, granted: time.Now(),
-		lease: ls, releasing: make(chan struct{}, 1),
+// describe works out the entries.
+func (l *Lock) describe(note *string) {
+	for _, key := range l.records {
+		l.entries = append(l.entries, store.Entry{Key: key, Value: l.holder})
 	}
+	if note != nil {
+		value := formatNote(*note, time.Now())
+		for _, name := range l.names {
+			l.entries = append(l.entries, store.Entry{Key: noteKey(l.client.cfg.Prefix, name), Value: value})
+		}
+	}
+}
+
+func (l *Lock) keys() []string {
+	if len(l.entries) == len(l.records) {
+		return l.records
+	}
+	keys := make([]string, len(l.entries))
+	for i, e := range l.entries {
+		keys[i] = e.Key
+	}
+	return keys
+}
+
+// begin starts the life of a lock whose records have been put.
+func (l *Lock) begin(ctx context.Context, cl *claim) error {
+	c := l.client
 	l.ctx, l.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
+	l.release.running = make(chan struct{}, 1)
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	err := l.reservation.Hold(ctx, l.records, int64(l.token), (*renewals)(l))
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.life.Err() != nil {
-		return nil, ErrClosed
+		err = ErrClosed
 	}
+	if err != nil {
+		l.cancel(err)
+		return err
+	}
+	l.granted = time.Now()
+	l.takenUntil = l.granted.Add(cl.minHold)
+	l.startWatch = time.AfterFunc(watchAfter, l.watch)
 	c.locks[l] = struct{}{}
-	c.events.add(Event{Kind: EventGranted, Grant: l.grant, Waited: l.granted.Sub(cl.began)})
-	l.expiry = time.AfterFunc(time.Until(ls.validUntil()), l.expire)
-	l.upkeep = time.AfterFunc(watchAfter, func() { c.spawn(l.watch) })
-	return l, nil
+	c.stats.Held += len(l.names)
+	c.stats.Granted += int64(len(l.names))
+	for _, name := range l.names {
+		c.events.add(Event{Kind: EventGranted, Grant: l.grantOf(name), Waited: l.granted.Sub(cl.began)})
+	}
+	return nil
 }
 
 // Token returns the fencing token, to be sent with every access to the resource.
-func (l *Lock) Token() Token { return l.grant.Token }
+func (l *Lock) Token() Token { return l.token }
 
 // Grant returns what another process needs to renew or release the lock. See [Lock.Detach].
-func (l *Lock) Grant() Grant { return l.grant }
+func (l *Lock) Grant() Grant { return l.grantOf(l.names[0]) }
+
+func (l *Lock) grantOf(name string) Grant { return Grant{Name: name, Holder: l.holder, Token: l.token} }
 
 // Context ends when the lock does, and before its lease can run out. Its [context.Cause] then matches [ErrLost],
 // [ErrReleased], [ErrDetached] or [ErrClosed]. It has the values of the acquire's context, but not its cancellation.
@@ -81,135 +117,117 @@ func (l *Lock) Err() error {
 func (l *Lock) ValidUntil() time.Time {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.lease.validUntil()
+	if l.errLocked() != nil {
+		return l.validUntil
+	}
+	term, _ := l.reservation.Term()
+	return term.ValidUntil()
 }
 
 // Cmp holds only while this grant's record exists. Put it in the If of a transaction on the same etcd client.
-func (l *Lock) Cmp() clientv3.Cmp { return hasToken(l.key, l.grant.Token) }
+func (l *Lock) Cmp() clientv3.Cmp { return l.client.Cmp(l.names[0], l.token) }
 
 // Detach stops renewing and ends the lock's context, but leaves the record. Its [Grant] is now the caller's, to renew
 // before validUntil with [Client.Renew] and to release with [Client.Release], from any process. If the lock has already
 // ended, Detach says why.
 //
-// Nothing revokes a detached lease. If a sick member held back a copy of the acquire, that copy can take the name again
-// after the release, for the rest of the lease.
+// The lease goes with the grant, and ends after it. So Detach is [ErrInvalid] with [Config.ShareLeases]. It is also
+// [ErrInvalid] within the time of [WithMinHold], of which another process would not know. The lock is then still held.
 func (l *Lock) Detach() (validUntil time.Time, err error) {
-	if !l.end(ErrDetached) {
-		return time.Time{}, l.Err()
-	}
-	return l.ValidUntil(), nil
-}
-
-// Release ends the lock's context, and then frees the lock. It returns [ErrLost] if the lock had been lost. It may be
-// called again, works after [Client.Close], and does nothing after [Lock.Detach].
-//
-// A ctx that has already ended is ignored, so that a deferred Release works. One that ends during the call ends the
-// wait. After any failure the Client goes on trying in the background, and at worst the record goes with its lease.
-func (l *Lock) Release(ctx context.Context) error {
-	l.end(ErrReleased)
-	if ctx.Err() != nil { // Asked only now, since ctx may be the lock's own.
-		ctx = context.WithoutCancel(ctx)
-	}
-	cause := l.Err()
-	if errors.Is(cause, ErrDetached) {
-		return nil
-	}
-	select {
-	case l.releasing <- struct{}{}:
-	default: // Only another call's work is given up on, so some call always sees to the record.
-		select {
-		case l.releasing <- struct{}{}:
-		case <-ctx.Done():
-			return explain(ctx, "release", l.grant.Name, errNoAnswer)
-		}
-	}
-	defer func() { <-l.releasing }()
-	if l.released {
-		return l.result
-	}
-
-	// The lock has ended, so no renewal changes the lease any more.
-	c, ls := l.client, l.lease
-	if errors.Is(cause, ErrLost) {
-		l.released, l.result = true, cause
-		c.revoke(ls) // The record may have outlived the deadline.
-		return cause
-	}
-	// The lease tells this grant from one with the same token and holder, which a restored etcd could issue.
-	onLease := clientv3.Compare(clientv3.LeaseValue(l.key), "=", ls.id)
-	began := time.Now()
-	doubt, err := c.remove(ctx, l.key, l.grant.Token, onLease)
-	if err == nil {
-		c.tellLine(l.grant.Name, began.Sub(l.granted), time.Since(began))
-	}
-	// A missing record is no loss if an earlier call may have deleted it, or if the lease may have run out since the
-	// hold ended.
-	if errors.Is(err, ErrLost) && (l.attempted || errors.Is(cause, ErrReleased) && ls.expired(time.Now())) {
-		err = nil
-	}
-	l.released = err == nil || errors.Is(err, ErrLost)
-	l.result = explain(ctx, "release", l.grant.Name, err)
-	if !l.attempted {
-		c.events.add(l.event(releaseKind(err), l.result))
-	}
-	ls.doubt = ls.doubt || doubt || l.attempted || err != nil
-	l.attempted = true
-	c.returnLease(ls)
-	return l.result
-}
-
-// end ends the lock, and reports whether it was held until then.
-func (l *Lock) end(cause error) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.errLocked() != nil {
-		return false
+	switch err := l.errLocked(); {
+	case l.shared:
+		return time.Time{}, invalid("a lock cannot be detached from a shared lease; want a Client without ShareLeases")
+	case err != nil:
+		return time.Time{}, err
+	case time.Now().Before(l.takenUntil):
+		return time.Time{}, invalid("a lock cannot be detached within its minimum hold; want one without WithMinHold")
 	}
-	l.endLocked(cause)
-	return true
+	if _, err := l.reservation.Detach(); err != nil {
+		return time.Time{}, l.errLocked()
+	}
+	l.endLocked(ErrDetached)
+	return l.validUntil, nil
 }
 
-// expire is the expiry timer's. If a renewal moved the deadline just as it fired, it does nothing.
-func (l *Lock) expire() { _ = l.Err() }
+// onEnd has the lock's end cancel the context of its work too, before anyone can learn of it otherwise.
+func (l *Lock) onEnd(cancel context.CancelCauseFunc) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.cancelWork = cancel; l.ctx.Err() != nil {
+		cancel(context.Cause(l.ctx))
+	}
+}
+
+// end ends the lock, unless it has ended.
+func (l *Lock) end(cause error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.errLocked() == nil {
+		l.endLocked(cause)
+	}
+}
 
 // errLocked looks at the clocks first, so that nothing acts on a lock that is past its deadline.
 func (l *Lock) errLocked() error {
-	if l.ctx.Err() == nil && l.lease.expired(time.Now()) {
-		why := fmt.Sprintf("no renewal succeeded for %v", elapsed(l.lease.confirmed, time.Now()).Round(time.Millisecond))
-		if l.failure != nil {
-			why += ": " + l.failure.Error()
+	if l.ctx.Err() == nil {
+		if _, why := l.reservation.Term(); why != nil {
+			l.endLocked(lost(why))
 		}
-		l.endLocked(fmt.Errorf("%w: %s", ErrLost, why))
 	}
 	return context.Cause(l.ctx)
 }
 
+func lost(why error) error { return fmt.Errorf("%w: %w", ErrLost, why) }
+
 func (l *Lock) endLocked(cause error) {
-	cause = &endedError{name: l.grant.Name, cause: cause}
-	l.cancel(cause)
-	l.expiry.Stop()
-	l.upkeep.Stop()
-	if l.unwatch != nil {
-		l.unwatch()
-	}
 	c := l.client
-	if errors.Is(cause, ErrLost) {
-		c.events.add(l.event(EventLost, cause))
+	term, _ := l.reservation.Term()
+	l.validUntil, cause = term.ValidUntil(), &endedError{names: l.names, cause: cause}
+	if l.cancel(cause); l.cancelWork != nil {
+		l.cancelWork(cause)
+	}
+	l.startWatch.Stop()
+	for _, stop := range l.unwatch {
+		stop()
 	}
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	delete(c.locks, l)
+	c.stats.Held -= len(l.names)
+	c.mu.Unlock()
+	if errors.Is(cause, ErrLost) {
+		l.report(EventLost, cause)
+	}
+	// Nothing obliges the holder of a lost lock to release it, and its lease is of use to others.
+	if errors.Is(cause, lease.ErrRemoved) && len(l.names) == 1 {
+		l.reservation.Drop(int64(l.token), time.Time{})
+	}
+	if !errors.Is(cause, ErrReleased) {
+		c.queues.Released(l.queue, l.records, 0)
+	}
 }
 
 // endedError names the lock in a cause. Every lock ends, so it is formatted only on demand.
 type endedError struct {
-	name  string
+	names []string
 	cause error
 }
 
-func (e *endedError) Error() string { return fmt.Sprintf("etcdlock: %q: %v", e.name, e.cause) }
+func (e *endedError) Error() string { return fmt.Sprintf("etcdlock: %q: %v", label(e.names), e.cause) }
 func (e *endedError) Unwrap() error { return e.cause }
 
-func (l *Lock) event(kind EventKind, err error) Event {
-	return Event{Kind: kind, Grant: l.grant, Held: time.Since(l.granted), Err: err}
+// report counts and queues an event for each name.
+func (l *Lock) report(kind EventKind, err error) {
+	switch n := int64(len(l.names)); kind {
+	case EventLost:
+		l.client.count(func(s *Stats) { s.Lost += n })
+	case EventRenewalFailed:
+		l.client.count(func(s *Stats) { s.RenewalFailures += n })
+	}
+	if l.client.cfg.OnEvent != nil {
+		for _, name := range l.names {
+			l.client.events.add(Event{Kind: kind, Grant: l.grantOf(name), Held: time.Since(l.granted), Err: err})
+		}
+	}
 }

@@ -42,25 +42,11 @@ func TestRemovedRecordEndsTheLockWithErrLost(t *testing.T) {
 	}
 }
 
-func TestRemovalIsSeenWhenTheShardsWatchHasAlreadyPassedIt(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, etcdlock.Config{TTL: longTTL})
-	neighbour := neighbourOf("x")
-	first := r.lock(neighbour)
-	r.awaitWatch()
-	r.afterNextWrite(func() {
-		r.deleteRecord("x")
-		r.deleteRecord(neighbour)
-		awaitEnd(t, first, etcdlock.ErrLost)
-	})
-	awaitEnd(t, r.lock("x"), etcdlock.ErrLost)
-}
-
 func TestReleaseReportsALossThatNobodyHadNoticed(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	noError(t, r.etcd.Watcher.Close())
-	for _, attempts := range []int{1, 4} { // On a slow link the release is sent several times.
+	for _, attempts := range []int{1, 4} { // On a slow link probes follow the release.
 		var healing sync.WaitGroup
 		answerLate := func() {
 			r.link.HoldRequests()
@@ -175,35 +161,6 @@ func TestDetachedGrantIsRenewedAndReleasedElsewhereOnlyOnAFullMatch(t *testing.T
 	equal(t, "the lease's life after Client.Release", r.alive(lease), true)
 	_, err = other.Renew(t.Context(), g)
 	isError(t, err, etcdlock.ErrLost)
-}
-
-func TestLateCopyOfADetachedGrantHasItsLeaseAndCannotBeRenewedAsIt(t *testing.T) {
-	t.Parallel()
-	well := shared.Link()
-	well.Cut() // so that the first attempt has only one way to go
-	r := newRigOn(t, shared, etcdlock.Config{TTL: longTTL}, func(c *clientv3.Config) {
-		c.Endpoints = append(c.Endpoints, well.Endpoints()...)
-	})
-	r.warm()
-	r.link.HoldRequests()
-	result := r.acquireLater(t.Context(), "x")
-	r.link.WaitCaught(3) // The grant and its copies.
-	well.Heal()
-	lock, err := result()
-	noError(t, err)
-	lease := r.leaseOf("x")
-	_, err = lock.Detach()
-	noError(t, err)
-	other := r.rival()
-	noError(t, other.Release(t.Context(), lock.Grant()))
-
-	r.link.Heal()
-	equal(t, "the late record's lease", r.leaseOf("x"), lease)
-	_, err = other.Renew(t.Context(), lock.Grant())
-	isError(t, err, etcdlock.ErrLost)
-	late, err := other.Inspect(t.Context(), "x")
-	noError(t, err)
-	noError(t, other.Release(t.Context(), late.Grant))
 }
 
 func TestCloseEndsLocksAndCallsButDeletesNothing(t *testing.T) {

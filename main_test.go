@@ -9,6 +9,7 @@ import (
 	"os"
 	"path"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -59,12 +60,48 @@ type rig struct {
 	etcd    *clientv3.Client
 	cfg     etcdlock.Config
 
+	before         atomic.Pointer[interceptor]
+	dropKeepalives atomic.Bool
+
 	mu       sync.Mutex
-	requests []string // by method, with "Nested" or "Read" for those kinds of Txn
+	requests []string // by method, with "Nested", "Read", "Probe" or "Raise" for those kinds of Txn
 	events   []etcdlock.Event
 	leases   []clientv3.LeaseID
+	watches  []*pb.WatchCreateRequest
 	after    func(request string) // runs between a reply and its delivery
 	written  map[string]bool      // while r.lock runs: the writes that have been sent, and have not failed
+}
+
+// An interceptor runs before a unary request is sent. If it returns an error, the request is not.
+type interceptor func(ctx context.Context, request string, message any) error
+
+func (r *rig) intercept(before interceptor) { r.before.Store(&before) }
+
+// steal makes the next grant hang, and returns a function that waits for that, and delivers it to etcd. Its hedged
+// attempts hang too, unless they may pass.
+func (r *rig) steal(hedgesPass bool) (caught <-chan struct{}, deliver func() (wrote bool)) {
+	var first sync.Once
+	var stolen *pb.TxnRequest
+	done := make(chan struct{})
+	r.intercept(func(ctx context.Context, request string, message any) error {
+		txn, _ := message.(*pb.TxnRequest)
+		if request != "Txn" || txn.Success[0].GetRequestPut() == nil {
+			return nil
+		}
+		isFirst := false
+		first.Do(func() { stolen, isFirst = txn, true; close(done) })
+		if !isFirst && (hedgesPass || txn.String() != stolen.String()) {
+			return nil
+		}
+		<-ctx.Done()
+		return status.FromContextError(ctx.Err()).Err()
+	})
+	return done, func() bool {
+		<-done
+		resp, err := pb.NewKVClient(r.cluster.Client().ActiveConnection()).Txn(within(r.t, soon), stolen)
+		noError(r.t, err)
+		return resp.Succeeded
+	}
 }
 
 func newRig(t *testing.T, cfg etcdlock.Config) *rig { return newRigOn(t, shared, cfg, nil) }
@@ -104,10 +141,19 @@ func (r *rig) unary(ctx context.Context, method string, req, reply any, cc *grpc
 	request := path.Base(method)
 	if txn, ok := req.(*pb.TxnRequest); ok && txn.Success[0].GetRequestTxn() != nil {
 		request = "Nested"
+	} else if ok && strings.HasSuffix(string(txn.Success[0].GetRequestRange().GetKey()), "/leases/") {
+		request = "Probe"
 	} else if ok && txn.Success[0].GetRequestRange() != nil {
 		request = "Read"
+	} else if ok && strings.Contains(string(txn.Success[0].GetRequestPut().GetKey()), "/leases/") {
+		request = "Raise"
 	}
 	r.note(request)
+	if before := r.before.Load(); before != nil {
+		if err := (*before)(ctx, request, req); err != nil {
+			return err
+		}
+	}
 	write := ""
 	if request == "Txn" {
 		write = fmt.Sprint(req)
@@ -166,7 +212,14 @@ type notedStream struct {
 
 func (s notedStream) SendMsg(m any) error {
 	if _, ok := m.(*pb.LeaseKeepAliveRequest); ok {
-		s.r.note("keepalive")
+		if s.r.note("keepalive"); s.r.dropKeepalives.Load() {
+			return nil
+		}
+	}
+	if req, ok := m.(*pb.WatchRequest); ok && req.GetCreateRequest() != nil {
+		s.r.mu.Lock()
+		s.r.watches = append(s.r.watches, req.GetCreateRequest())
+		s.r.mu.Unlock()
 	}
 	return s.ClientStream.SendMsg(m)
 }
@@ -175,6 +228,10 @@ func (s notedStream) RecvMsg(m any) error {
 	err := s.ClientStream.RecvMsg(m)
 	if resp, ok := m.(*pb.WatchResponse); ok && err == nil && resp.Created && !resp.Canceled {
 		s.r.note("watching")
+	} else if ok && err == nil && len(resp.Events) > 0 {
+		s.r.note("news")
+	} else if ok && err == nil && !resp.Canceled {
+		s.r.note("progress")
 	}
 	return err
 }
@@ -246,13 +303,24 @@ func (r *rig) lock(name string, opts ...etcdlock.Option) *etcdlock.Lock {
 	return lock
 }
 
-// warm leaves the Client connected, with a spare lease. A cycle that is slow enough for a copy leaves none.
-func (r *rig) warm() {
+// warm leaves the Client connected, with an idle lease, which it returns.
+func (r *rig) warm() clientv3.LeaseID {
 	r.t.Helper()
-	eventually(r.t, "a spare lease", func() bool {
-		noError(r.t, r.lock("warm-up").Release(r.t.Context()))
-		return len(r.SpareLeases()) > 0
-	})
+	lock := r.lock("warm-up")
+	id := r.leaseOf("warm-up")
+	noError(r.t, lock.Release(r.t.Context()))
+	return id
+}
+
+// guardOf reads the version of a lease's guard key past the link.
+func (r *rig) guardOf(id clientv3.LeaseID) int64 {
+	r.t.Helper()
+	resp, err := r.cluster.Client().Get(within(r.t, soon), fmt.Sprintf("%s/leases/%016x", r.cfg.Prefix, id))
+	noError(r.t, err)
+	if len(resp.Kvs) == 0 {
+		return 0
+	}
+	return resp.Kvs[0].Version
 }
 
 // leaseOf reads the record past the link. It is zero if there is none.
@@ -354,7 +422,8 @@ func isError(t *testing.T, err error, want ...error) {
 	t.Helper()
 	for _, kind := range append([]error{
 		etcdlock.ErrHeld, etcdlock.ErrLost, etcdlock.ErrNotHeld, etcdlock.ErrStale, etcdlock.ErrUnavailable,
-		etcdlock.ErrInvalid, etcdlock.ErrRewound, etcdlock.ErrReleased, etcdlock.ErrDetached, etcdlock.ErrClosed,
+		etcdlock.ErrInvalid, etcdlock.ErrRewound, etcdlock.ErrWrongCluster,
+		etcdlock.ErrReleased, etcdlock.ErrDetached, etcdlock.ErrClosed,
 		context.Canceled, context.DeadlineExceeded,
 	}, want...) {
 		if got := errors.Is(err, kind); got != slices.Contains(want, kind) {

@@ -51,9 +51,9 @@ func TestManagedRenewalIsOneRoundTripAndNeverWritesTheRecord(t *testing.T) {
 	n := len(r.reported(etcdlock.EventRenewed)) + 1
 	eventually(t, "a renewal of one keepalive and one read", func() bool {
 		n = len(r.awaitEvents(etcdlock.EventRenewed, n)) + 1
-		keepalives, reads, all := r.sent("keepalive"), r.sent("Read"), r.sent()
+		keepalives, reads, all := r.sent("keepalive"), r.sent("Read"), r.sent()-r.sent("progress")
 		r.awaitEvents(etcdlock.EventRenewed, n)
-		return r.sent("keepalive") == keepalives+1 && r.sent("Read") == reads+1 && r.sent() == all+2
+		return r.sent("keepalive") == keepalives+1 && r.sent("Read") == reads+1 && r.sent()-r.sent("progress") == all+2
 	})
 	record, err := r.Inspect(t.Context(), "x")
 	noError(t, err)
@@ -159,7 +159,7 @@ func TestCompactedWatchIsNoLossAndHidesNone(t *testing.T) {
 	}
 	r.afterNextWrite(compact)
 	kept := r.lock("x")
-	eventually(t, "a second watch and a read", func() bool { return r.sent("watching") >= 2 && r.sent("Read") >= 1 })
+	eventually(t, "a watch and a read", func() bool { return r.sent("watching") >= 1 && r.sent("Read") >= 1 })
 	r.afterNextWrite(func() { r.deleteRecord("y"); compact() })
 	awaitEnd(t, r.lock("y"), etcdlock.ErrLost)
 	noError(t, kept.Err())

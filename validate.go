@@ -2,6 +2,7 @@ package etcdlock
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -10,6 +11,8 @@ import (
 const (
 	maxNameBytes   = 1024
 	maxHolderBytes = 256
+	maxAllNames    = 32
+	maxAnyNames    = 1024
 )
 
 // invalid returns an error that matches [ErrInvalid]. The problem should give the cause and the limit.
@@ -18,6 +21,15 @@ func invalid(problem string) error {
 }
 
 func checkName(name string) error { return checkText("name", name, maxNameBytes) }
+
+// nameSet returns the names in order, without repeats.
+func nameSet(names []string, most int) ([]string, error) {
+	names = slices.Compact(slices.Sorted(slices.Values(names)))
+	if len(names) == 0 || len(names) > most {
+		return nil, invalid(fmt.Sprintf("there are %d names; want 1 to %d", len(names), most))
+	}
+	return names, nil
+}
 
 func checkHolder(holder string) error { return checkText("holder", holder, maxHolderBytes) }
 

@@ -65,7 +65,7 @@ func TestWaiterWhoseLeaseDiesIsGrantedALiveOne(t *testing.T) {
 	equal(t, "the lease's life", r.alive(r.leaseOf("x")), true)
 }
 
-func TestOnlyTheHeadOfALineAsks(t *testing.T) {
+func TestOnlyTheHeadOfAQueueAsks(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{})
 	first := r.rival().lock("x")
@@ -75,7 +75,7 @@ func TestOnlyTheHeadOfALineAsks(t *testing.T) {
 		equal(t, "a caller's running out of time", errors.Is(err, context.DeadlineExceeded), true)
 	}
 	equal(t, "the callers that etcd refused", len(r.reported(etcdlock.EventRefused)), 1)
-	_, err := r.TryAcquire(t.Context(), "x") // It joins no line.
+	_, err := r.TryAcquire(t.Context(), "x") // It joins no queue.
 	isError(t, err, etcdlock.ErrHeld)
 	noError(t, first.Release(t.Context()))
 	_, err = head()
@@ -165,7 +165,7 @@ func TestWaiterIsQuietBesideABusyNeighbour(t *testing.T) {
 	for ctx, name := within(t, 2*time.Second), neighbourOf("x"); ctx.Err() == nil; {
 		noError(t, other.lock(name).Release(t.Context()))
 	}
-	if n := r.sent("Txn"); n > 30 { // Polling makes about six.
-		t.Fatalf("%d refused grants, with no release", n)
+	if n := r.sent("Txn", "Read"); n > 30 { // Polling makes about ten.
+		t.Fatalf("%d requests, with no release", n)
 	}
 }

@@ -1,0 +1,109 @@
+package etcdlock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+)
+
+// Do waits for the lock as [Client.Acquire] does, runs work, and releases the lock, on a panic too. The context of work
+// ends with ctx or with the lock, but the lock is renewed until work returns.
+//
+// If the lock ended under work, the error is an [*InterruptedError], even if work returned nil. If only the release
+// fails, Do returns what work did, so that finished work is not repeated; the Client goes on deleting the record.
+func (c *Client) Do(ctx context.Context, name string, work func(context.Context, Token) error, opts ...Option) error {
+	return c.DoAll(ctx, []string{name}, work, opts...)
+}
+
+// DoAll is [Client.Do] for 1 to 32 names, whose order and repeats make no difference. It takes all of them in one
+// transaction, with one token that fences each. It holds none while it waits, so it cannot deadlock, but it waits for as
+// long as any one of them is held. Losing one name ends the work's context, and frees the rest when work returns.
+func (c *Client) DoAll(ctx context.Context, names []string, work func(context.Context, Token) error, opts ...Option) error {
+	names, err := nameSet(names, maxAllNames)
+	if err != nil {
+		return err
+	}
+	if work == nil {
+		return errNilWork
+	}
+	return c.do(ctx, &claim{names: names}, opts, func(ctx context.Context, g Grant) error { return work(ctx, g.Token) })
+}
+
+// DoAny is [Client.Do] for any one of 1 to 1,024 names, which work learns from its Grant. That makes a semaphore with a
+// token for each slot, or a claim on a free partition. A refusal names one of the holders.
+func (c *Client) DoAny(ctx context.Context, names []string, work func(context.Context, Grant) error, opts ...Option) error {
+	names, err := nameSet(names, maxAnyNames)
+	if err != nil {
+		return err
+	}
+	if work == nil {
+		return errNilWork
+	}
+	return c.do(ctx, &claim{names: names, anyOne: len(names) > 1}, opts, work)
+}
+
+var errNilWork = invalid("work is nil; want a function")
+
+func (c *Client) do(ctx context.Context, cl *claim, opts []Option, work func(context.Context, Grant) error) (err error) {
+	cl.share = true
+	lock, err := c.acquire(ctx, cl, opts)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		ended := lock.Err()
+		if failure := lock.Release(context.WithoutCancel(ctx)); ended == nil && errors.Is(failure, ErrLost) {
+			ended = failure
+		}
+		if ended != nil {
+			err = &InterruptedError{Cause: ended, Work: err, cancelled: ctx.Err() != nil}
+		}
+	}()
+	workCtx, cancel := context.WithCancelCause(ctx)
+	lock.onEnd(cancel)
+	return work(workContext{workCtx, lock}, lock.Grant())
+}
+
+// A workContext reads the clocks when it is asked, so that it is right just after a pause, before any timer has fired.
+type workContext struct {
+	context.Context
+	lock *Lock
+}
+
+func (c workContext) Done() <-chan struct{} { _ = c.lock.Err(); return c.Context.Done() }
+func (c workContext) Err() error            { _ = c.lock.Err(); return c.Context.Err() }
+
+// InterruptedError says that the lock ended under the work of [Client.Do], [Client.DoAll] or [Client.DoAny].
+//
+// It matches its Cause and the work's own errors. But it matches [context.Canceled] only if the caller's context had
+// ended, since otherwise the library cancelled the work.
+type InterruptedError struct {
+	// Cause matches [ErrLost] or [ErrClosed].
+	Cause error
+	// Work is what the work returned. If it is nil the work finished, and running it again would repeat it.
+	Work error
+
+	cancelled bool
+}
+
+func (e *InterruptedError) Error() string {
+	switch {
+	case e.Work == nil:
+		return fmt.Sprint(e.Cause)
+	case errors.Is(e.Work, e.Cause):
+		return e.Work.Error()
+	default:
+		return fmt.Sprintf("%v; the work returned: %v", e.Cause, e.Work)
+	}
+}
+
+// Unwrap returns the Cause.
+func (e *InterruptedError) Unwrap() error { return e.Cause }
+
+// Is reports whether the work's error matches target.
+func (e *InterruptedError) Is(target error) bool {
+	return (target != context.Canceled || e.cancelled) && errors.Is(e.Work, target)
+}
+
+// As looks for target in the work's error.
+func (e *InterruptedError) As(target any) bool { return errors.As(e.Work, target) }

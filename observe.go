@@ -1,0 +1,96 @@
+package etcdlock
+
+import (
+	"context"
+	"errors"
+	"iter"
+	"time"
+
+	"github.com/etcdlock/etcdlock/internal/store"
+	"github.com/etcdlock/etcdlock/internal/task"
+	"github.com/etcdlock/etcdlock/internal/watch"
+)
+
+const (
+	// observePoll is how often an observer reads, in case its watch is silent.
+	observePoll = time.Second
+	// observePause is the least time between its reads, so that a hot lock costs etcd few of them.
+	observePause = 20 * time.Millisecond
+)
+
+// Observe yields the holder of a lock now, and then each change. A Token of 0 means that the lock is free. It takes no
+// lock, and it skips the changes that a slow reader has missed, but it never goes back.
+//
+// An outage is yielded once, as [ErrUnavailable], and is followed by the holder when etcd is back. Any other error, such
+// as the end of ctx, is the last thing yielded.
+func (c *Client) Observe(ctx context.Context, name string) iter.Seq2[Grant, error] {
+	return func(yield func(Grant, error) bool) {
+		if err := checkName(name); err != nil {
+			yield(Grant{}, err)
+			return
+		}
+		o := observer{client: c, key: recordKey(c.cfg.Prefix, name), changed: make(chan struct{}, 1), stop: func() {}}
+		defer func() { o.stop() }()
+		var shown Grant
+		var outage bool
+		for {
+			var read store.Read
+			err := c.call(ctx, "observe", name, func(ctx context.Context) (err error) {
+				read, err = o.next(ctx)
+				return err
+			})
+			switch now := grantOf(name, read.Found); {
+			case err == nil:
+				if (now != shown || outage) && !yield(now, nil) {
+					return
+				}
+				shown, outage = now, false
+			case !errors.Is(err, ErrUnavailable):
+				yield(Grant{}, err)
+				return
+			case ctx.Err() != nil: // The next call says so, and does not look like an outage.
+			case !outage:
+				if outage = true; !yield(Grant{}, err) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// An observer takes a watch's events only as a reason to read, and so keeps none of them.
+type observer struct {
+	client   *Client
+	key      string
+	changed  chan struct{}
+	stop     func()
+	readAt   time.Time
+	revision int64
+}
+
+// next reads the record, once it may have changed.
+func (o *observer) next(ctx context.Context) (store.Read, error) {
+	if !o.readAt.IsZero() {
+		task.Await(ctx, o.changed, task.Jitter(observePoll))
+		task.Sleep(ctx, observePause-time.Since(o.readAt))
+	}
+	o.readAt = time.Now()
+	reads, err := o.client.store.Read(ctx, o.key)
+	if err != nil {
+		return store.Read{}, err
+	}
+	read := reads[0]
+	if read.Revision < o.revision {
+		return store.Read{}, store.Rewound("revision", read.Revision, o.revision)
+	}
+	if o.revision == 0 {
+		o.stop = o.client.watches.Subscribe(o.key, read.Revision, func(watch.Event) {
+			select {
+			case o.changed <- struct{}{}:
+			default:
+			}
+		})
+	}
+	o.revision = read.Revision
+	return read, nil
+}
