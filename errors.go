@@ -55,7 +55,7 @@ func (e *HeldError) Is(target error) bool { return target == ErrHeld }
 // StaleError is a resource's refusal of a token. It matches [ErrStale].
 type StaleError struct {
 	Token   Token // the token that was refused
-	Largest Token // the largest that the resource has accepted
+	Largest Token // the largest that the resource has seen
 }
 
 func (e *StaleError) Error() string {

@@ -29,7 +29,6 @@ var (
 	balance int
 )
 
-// deposit is the README's example.
 func deposit(ctx context.Context, etcd *clientv3.Client) error {
 	locks, err := etcdlock.New(etcd, etcdlock.Config{})
 	if err != nil {
@@ -38,7 +37,7 @@ func deposit(ctx context.Context, etcd *clientv3.Client) error {
 	defer locks.Close()
 
 	return locks.Do(ctx, "account/42", func(ctx context.Context, token etcdlock.Token) error {
-		// ctx ends if the lock is lost. The resource refuses a token that is no longer the newest.
+		// ctx ends if the lock is lost. The resource refuses a token below the largest that it has seen.
 		return fence.Do(token, func() error { return settle(ctx) })
 	})
 }

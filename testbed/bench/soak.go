@@ -71,7 +71,7 @@ func (s *soak) run(ctx context.Context, e *env) error {
 	}
 	e.printf("\n%s without an error, %s a second.\n", plural(shown.cycles, "cycle"),
 		whole(float64(shown.cycles)/shown.at.Seconds()))
-	// History peaks at two retentions, and retired leases pile up for one TTL. The last sample is of an idle client.
+	// History peaks at two retentions. The last sample is of an idle client.
 	return judge(e, samples[:len(samples)-1], max(3*s.retention, 15*time.Second))
 }
 

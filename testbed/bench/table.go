@@ -86,7 +86,7 @@ func (t *table) flags(fs *flag.FlagSet, _ *settings) {
 	fs.StringVar(&t.svg, "svg", "", "write the chart to `file`")
 	fs.BoolVar(&t.oursOnly, "ours", false, "run etcdlock alone, as for a profile")
 	fs.IntVar(&t.rounds, "rounds", 5, "rounds for each row and side")
-	// etcdlock replaces its spare leases every 3 s, a cost that a shorter round would leave out.
+	// etcdlock renews its leases every 3 s, a cost that a shorter round would leave out.
 	fs.DurationVar(&t.round, "round", 3*time.Second, "length of a round")
 }
 

@@ -35,8 +35,6 @@ func (w *way) Set(name string) error {
 	return nil
 }
 
-func shareLeases(*etcdlock.Config) error { return errors.New("the library has no Config.ShareLeases") }
-
 // A held lock, whichever way it was taken. A loss matches etcdlock.ErrLost.
 type held struct {
 	err     func() error
@@ -56,11 +54,7 @@ type node struct {
 
 // newNode returns once it is connected. Of cfg, Mutex uses Prefix and TTL.
 func newNode(ctx context.Context, conn clientv3.Config, w way, cfg etcdlock.Config) (*node, error) {
-	if w == byShare {
-		if err := shareLeases(&cfg); err != nil {
-			return nil, err
-		}
-	}
+	cfg.ShareLeases = w == byShare
 	etcd, err := clientv3.New(conn)
 	if err != nil {
 		return nil, err
