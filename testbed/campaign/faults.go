@@ -28,6 +28,8 @@ func (r *run) inject(ctx context.Context, f schedule.Fault) error {
 		inject = r.breakWorker
 	case schedule.KillMember, schedule.FreezeMember, schedule.FreezeLeader, schedule.PartitionMember, schedule.LoseQuorum:
 		inject = r.breakMembers
+	case schedule.SlowDisk:
+		inject = r.slowDisk
 	case schedule.DeleteRecord:
 		inject = r.deleteRecord
 	case schedule.Compact:
@@ -154,6 +156,21 @@ func (r *run) breakMembers(ctx context.Context, f schedule.Fault) (string, error
 	}
 	sleep(ctx, f.For)
 	return fmt.Sprint(role, " ", member), heal()
+}
+
+// slowDisk adds from 5 to 160 ms, to every member or to one.
+func (r *run) slowDisk(ctx context.Context, f schedule.Fault) (string, error) {
+	delay, target := 5*time.Millisecond<<(f.Pick%6), "every member"
+	var only []int
+	if f.Pick/6%3 == 0 {
+		only = []int{f.Pick / 18 % members}
+		target = fmt.Sprint("member ", only[0])
+	}
+	if err := r.cluster.SlowDisk(delay, only...); err != nil {
+		return "", err
+	}
+	sleep(ctx, f.For)
+	return fmt.Sprint(target, " by ", delay), r.cluster.SlowDisk(0)
 }
 
 // deleteRecord names its victim by token beforehand, so a delete that lands late or unanswered is accounted for, and

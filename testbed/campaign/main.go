@@ -1,5 +1,5 @@
 // Campaign runs workers that lock, read, pause and write against real etcd processes while a seeded schedule breaks
-// things, and then checks what happened. See docs/testing.md. It needs Linux and the go command, and runs inside the
+// things, and then checks what happened. See README.md. It needs Linux and the go command, and runs inside the
 // testbed module:
 //
 //	go run ./campaign -seeds 1-6 -duration 1m
@@ -53,10 +53,11 @@ func main() {
 func parse(args []string) (options, error) {
 	var opts options
 	flags := flag.NewFlagSet("campaign", flag.ContinueOnError)
-	seeds := flags.String("seeds", "1-6", "a seed or a range; each is one run, and picks its version and profile")
+	seeds := flags.String("seeds", "1-6", "a seed or a range; each is one run, and picks its version, profile and auth")
 	length := flags.Duration("duration", time.Minute, "how long each run is under faults")
 	versionList := flags.String("versions", "3.5,3.6,3.7", "etcd servers")
 	profileList := flags.String("profiles", "defaults,jepsen", "defaults: 10 s leases; jepsen: 2 s, and a pause every 5 s")
+	authList := flags.String("auth", "none,passwords", "how workers log in")
 	canFail := flags.Bool("can-fail", false, "show that the checks catch a missing fence and seeded defects")
 	flags.IntVar(&opts.parallel, "parallel", 3, "how many runs go at once")
 	flags.StringVar(&opts.out, "out", "out", "the folder for the histories, logs and pictures of failed runs")
@@ -89,11 +90,17 @@ func parse(args []string) (options, error) {
 	if err != nil {
 		return opts, fmt.Errorf("-profiles: %w", err)
 	}
+	passwords, err := choose(*authList, []bool{false, true}, func(on bool) string {
+		return map[bool]string{false: "none", true: "passwords"}[on]
+	})
+	if err != nil {
+		return opts, fmt.Errorf("-auth: %w", err)
+	}
 	if *canFail {
 		given := map[string]bool{}
 		flags.Visit(func(f *flag.Flag) { given[f.Name] = true })
-		if given["seeds"] && first < last || given["versions"] && len(versions) > 1 || given["profiles"] {
-			return opts, errors.New("-can-fail takes one seed and one version, and has a profile of its own")
+		if given["seeds"] && first < last || given["versions"] && len(versions) > 1 || given["profiles"] || given["auth"] {
+			return opts, errors.New("-can-fail takes one seed and one version, and has a profile of its own, without -auth")
 		}
 		opts.plans = canFailPlans(first, versions[len(versions)-1], *length)
 		return opts, nil
@@ -102,6 +109,8 @@ func parse(args []string) (options, error) {
 		opts.plans = append(opts.plans, plan{
 			seed: seed, length: *length,
 			version: versions[seed%len(versions)], profile: profiles[seed/len(versions)%len(profiles)],
+			// Three seeds in a row hold both kinds, and twelve hold every combination.
+			passwords: passwords[(seed%len(versions)+seed/len(versions)/len(profiles))%len(passwords)],
 		})
 	}
 	return opts, nil

@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -11,20 +12,20 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/campaign/check"
 )
 
-func TestSixSeedsCoverEachVersionInEachProfile(t *testing.T) {
-	opts, err := parse([]string{"-seeds", "11-16"})
+func TestTwelveSeedsCoverEveryCombination(t *testing.T) {
+	opts, err := parse([]string{"-seeds", "11-22"})
 	pairs := map[string]bool{}
 	for _, p := range opts.plans {
-		pairs[string(p.version)+p.profile.name] = true
+		pairs[fmt.Sprint(p.version, p.profile.name, p.passwords)] = true
 	}
-	if err != nil || len(opts.plans) != 6 || len(pairs) != 6 {
+	if err != nil || len(opts.plans) != 12 || len(pairs) != 12 {
 		t.Fatalf("got %v, %v", opts.plans, err)
 	}
 }
 
 func TestBadFlagsAreRefused(t *testing.T) {
 	for _, line := range []string{
-		"-seeds 5-4", "-seeds x", "-seeds 1-2000000000", "-versions 3.4", "-profiles calm", "-parallel 0", "-out=",
+		"-seeds 5-4", "-seeds x", "-seeds 1-2000000000", "-versions 3.4", "-profiles calm", "-auth tls", "-parallel 0", "-out=",
 		"-duration 0s", "-duration 1000000h", "x",
 		"-can-fail -seeds 1-20", "-can-fail -versions 3.5,3.6", "-can-fail -profiles defaults",
 	} {
@@ -55,8 +56,13 @@ func TestRunThatBreaksDownLeavesTheReason(t *testing.T) {
 }
 
 func TestCampaignFailsUnlessEachRunEndsAsPlanned(t *testing.T) {
-	broke := func(rule check.Rule) check.Report { return check.Report{Failures: []check.Failure{{Rule: rule}}} }
-	unfenced := plan{unfenced: true, mustBreak: check.Updates}
+	broke := func(rules ...check.Rule) (r check.Report) {
+		for _, rule := range rules {
+			r.Failf(rule, "broken")
+		}
+		return r
+	}
+	unfenced := plan{unfenced: true, mustBreak: []check.Rule{check.Updates, check.Bank}}
 	for name, tt := range map[string]struct {
 		result result
 		pass   bool
@@ -64,7 +70,8 @@ func TestCampaignFailsUnlessEachRunEndsAsPlanned(t *testing.T) {
 		"a clean run":           {result{}, true},
 		"a broken rule":         {result{Report: broke(check.Tokens)}, false},
 		"a run that broke down": {result{err: errors.New("no leader")}, false},
-		"a defect caught":       {result{plan: unfenced, Report: broke(check.Updates)}, true},
+		"a defect caught":       {result{plan: unfenced, Report: broke(check.Updates, check.Bank)}, true},
+		"a defect half caught":  {result{plan: unfenced, Report: broke(check.Updates)}, false},
 		"a defect missed":       {result{plan: unfenced}, false},
 		"a defect's idle run":   {result{plan: unfenced, Report: broke(check.Progress)}, false},
 	} {

@@ -24,18 +24,22 @@ var (
 
 // A plan is one run.
 type plan struct {
-	seed    int
-	version cluster.Version
-	profile profile
-	length  time.Duration
+	seed      int
+	version   cluster.Version
+	profile   profile
+	length    time.Duration
+	passwords bool
 
 	unfenced  bool
 	defect    defect.Defect
-	mustBreak check.Rule // if set, the run is there to show that this rule can fail
+	mustBreak []check.Rule // if any, the run is there to show that each of these can fail
 }
 
 func (p plan) String() string {
 	s := fmt.Sprintf("seed-%d-%s-%s", p.seed, p.version, p.profile.name)
+	if p.passwords {
+		s += "-passwords"
+	}
 	switch {
 	case p.unfenced:
 		return s + "-no-fence"
@@ -47,14 +51,20 @@ func (p plan) String() string {
 
 // canFailPlans returns runs that differ in one thing each from a first one, which must pass.
 func canFailPlans(seed int, version cluster.Version, length time.Duration) []plan {
-	with := func(d defect.Defect, unfenced bool, mustBreak check.Rule) plan {
-		return plan{seed, version, provoking, length, unfenced, d, mustBreak}
+	with := func(d defect.Defect, mustBreak ...check.Rule) plan {
+		return plan{seed: seed, version: version, profile: provoking, length: length, defect: d, mustBreak: mustBreak}
 	}
+	unfenced := with(defect.None, check.Updates, check.Bank)
+	unfenced.unfenced = true
 	return []plan{
-		with(defect.None, false, ""),
-		with(defect.None, true, check.Updates),
-		with(defect.DeadlineFromReply, false, check.Beliefs),
-		with(defect.ReleaseWithoutCompare, false, check.Removals),
-		with(defect.LeaseReused, false, check.Orphans),
+		with(defect.None),
+		unfenced,
+		with(defect.DeadlineFromReply, check.Beliefs),
+		with(defect.ReleaseWithoutCompare, check.Removals),
+		with(defect.GrantWithoutGuard, check.Orphans),
+		with(defect.UnknownOutcomeIgnored, check.Orphans),
+		with(defect.LeaseIdentifiesClaim, check.Tokens),
+		with(defect.ExclusiveLeaseShared, check.Exclusive),
+		with(defect.AnyTakesTwo, check.Sets),
 	}
 }

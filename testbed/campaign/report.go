@@ -19,28 +19,36 @@ type result struct {
 	check.Report
 	faults map[schedule.Kind]int // those that were carried out
 	err    error                 // the run itself broke down
-	kept   string                // the folder of its files
+	tries  int
+	kept   string // the folder of its files
 }
 
 func (r result) passed() bool {
-	if r.mustBreak == "" {
-		return r.err == nil && len(r.Failures) == 0
-	}
-	return r.err == nil && slices.ContainsFunc(r.Failures, func(f check.Failure) bool { return f.Rule == r.mustBreak })
+	return r.err == nil && !r.missed() && (len(r.mustBreak) > 0 || len(r.Failures) == 0)
+}
+
+// missed reports whether a rule held that the run was to break.
+func (r result) missed() bool {
+	return r.err == nil && slices.ContainsFunc(r.mustBreak, func(rule check.Rule) bool {
+		return !slices.ContainsFunc(r.Failures, func(f check.Failure) bool { return f.Rule == rule })
+	})
 }
 
 func (r result) String() string {
 	verdict := "ok"
 	switch {
-	case !r.passed() && r.err == nil && r.mustBreak != "":
+	case r.missed():
 		verdict = "MISSED"
 	case !r.passed():
 		verdict = "FAIL"
-	case r.mustBreak != "":
+	case len(r.mustBreak) > 0:
 		verdict = "caught"
 	}
 	var b strings.Builder
 	fmt.Fprintf(&b, "%-6s %v: ", verdict, r.plan)
+	if r.tries > 1 {
+		fmt.Fprintf(&b, "try %d: ", r.tries)
+	}
 	if r.err != nil {
 		fmt.Fprintf(&b, "broke down: %v\n", r.err)
 	} else {
@@ -83,7 +91,7 @@ func (t *totals) add(w io.Writer, r result) {
 	if !r.passed() {
 		t.failed++
 	}
-	if r.mustBreak != "" || r.err != nil {
+	if len(r.mustBreak) > 0 || r.err != nil {
 		return
 	}
 	t.seeds++
@@ -106,9 +114,11 @@ func (t *totals) print(w io.Writer) error {
 	c := t.counts
 	fmt.Fprintf(w, "\nminutes   %.1f under faults\nseeds     %d\n", t.length.Minutes(), t.seeds)
 	fmt.Fprintf(w, "calls     %d grants, %d refusals, %d renewals, %d releases\n", c.Grants, c.Refusals, c.Renewals, c.Releases)
-	fmt.Fprintf(w, "etcd      %d combined transactions, %d stray records, %d leases ended early under a record\n",
-		c.Combined, c.Strays, c.EarlyEnds)
-	fmt.Fprintf(w, "updates   %d acknowledged, %d lost\n", c.Acked, c.Lost)
+	fmt.Fprintf(w, "etcd      %d batches, %d pairs of locks on one lease, %d stray records, %d leases ended early under a record\n",
+		c.Batches, c.Sharings, c.Strays, c.EarlyEnds)
+	fmt.Fprintf(w, "options   %d waits run out, %d minimum holds, %d notes seen, %d states observed\n",
+		c.WaitsRunOut, c.MinHolds, c.Notes, c.Observed)
+	fmt.Fprintf(w, "updates   %d acknowledged, %d lost; %d transfers\n", c.Acked, c.Lost, c.Transfers)
 	fmt.Fprintf(w, "fence     %d stale writes and %d stale reads refused\n", c.StaleWrites, c.StaleReads)
 	fmt.Fprintf(w, "overlaps  %s\nfaults    %s\n", overlaps(c), strings.Join(faults, ", "))
 	if t.failed > 0 {

@@ -40,8 +40,24 @@ type run struct {
 	findings check.Report // what the history alone would not show
 }
 
-// execute carries out a plan, and checks it.
+// execute carries out a plan, and checks it. Real timing may keep a defect from showing in one run, so it gets more.
 func execute(ctx context.Context, p plan, program string, opts options) result {
+	const maxTries = 8
+	for try := 1; ; try++ {
+		res := executeOnce(ctx, p, program, opts)
+		if res.tries = try; !res.missed() || try == maxTries {
+			return res
+		}
+		if !opts.keep {
+			if res.err = os.RemoveAll(res.kept); res.err != nil {
+				return res
+			}
+		}
+		p.seed++
+	}
+}
+
+func executeOnce(ctx context.Context, p plan, program string, opts options) result {
 	res := result{plan: p, faults: map[schedule.Kind]int{}}
 	dir, err := os.MkdirTemp(opts.out, p.String()+"-")
 	if err != nil {
@@ -85,12 +101,21 @@ func (r *run) perform(ctx context.Context) (err error) {
 		return err
 	}
 	defer closing(r.log.Close)
-	r.cluster, err = cluster.Start(ctx, cluster.Config{Version: r.version, Members: members, Partitionable: true})
+	r.cluster, err = cluster.Start(ctx, cluster.Config{
+		Version: r.version, Members: members, Partitionable: true, Slowable: true, Flags: []string{cheapLogins},
+	})
 	if err != nil {
 		return err
 	}
 	defer closing(r.closeCluster)
-	direct, err := dialMembers(r.cluster.ClientConfig())
+	cfg := r.cluster.ClientConfig()
+	if r.passwords {
+		if err := enablePasswords(ctx, r.cluster.Client()); err != nil {
+			return err
+		}
+		cfg.Username, cfg.Password = root, password
+	}
+	direct, err := dialMembers(cfg)
 	for _, member := range direct {
 		defer member.Close()
 	}
@@ -166,18 +191,29 @@ func (r *run) settle(ctx context.Context) error {
 	// Time for a dead worker's lease, a long hold, an election's extension, and gRPC's wait before it dials again.
 	patience := 3*r.profile.ttl + 30*time.Second
 	healed := r.log.Now()
-	r.expect(ctx, patience, func(context.Context) error {
-		names, workers := r.resource.WrittenSince(healed, workload.BusyNames())
-		if names < len(workload.BusyNames()) || workers < workerCount {
-			return fmt.Errorf("only %d busy names were updated, and only %d workers updated", names, workers)
-		}
-		return nil
-	})
+	if len(r.mustBreak) == 0 {
+		r.expect(ctx, patience, func(context.Context) error {
+			names, workers := r.resource.WrittenSince(healed, workload.BusyNames())
+			if names < len(workload.BusyNames()) || workers < workerCount {
+				return fmt.Errorf("only %d busy names were updated, and only %d workers updated", names, workers)
+			}
+			return nil
+		})
+	}
 	if err := r.drainWorkers(ctx, patience); err != nil {
 		return err
 	}
-	r.expect(ctx, patience, func(ctx context.Context) error { return r.observer.Ask(ctx, r.observer.Leftovers) })
-	return r.stopWorkers(ctx, patience)
+	if len(r.mustBreak) == 0 {
+		r.expect(ctx, patience, func(ctx context.Context) error { return r.observer.Ask(ctx, r.observer.Records) })
+	}
+	if err := r.stopWorkers(ctx, patience); err != nil {
+		return err
+	}
+	// No lease is renewed any more. The rest is for an election's extension, and the pace at which etcd ends them.
+	r.expect(ctx, 2*r.profile.ttl+5*time.Second, func(ctx context.Context) error {
+		return r.observer.Ask(ctx, r.observer.Leftovers)
+	})
+	return nil
 }
 
 // expect fails the run unless condition returns nil in time.

@@ -19,9 +19,10 @@ import (
 
 // A slot is one place in the crew. Its link to etcd outlives the workers that fill it.
 type slot struct {
-	id   string
-	link *cluster.Link
-	deaf atomic.Bool // its link is under a fault
+	id           string
+	link         *cluster.Link
+	sharesLeases bool
+	deaf         atomic.Bool // its link is under a fault
 
 	mu      sync.Mutex // held for as long as the worker is frozen or dead
 	started int
@@ -51,7 +52,7 @@ func (r *run) startWorkers() error {
 		if err != nil {
 			return err
 		}
-		s := &slot{id: fmt.Sprintf("w%d.", i), link: link}
+		s := &slot{id: fmt.Sprintf("w%d.", i), link: link, sharesLeases: i%2 == 1}
 		if err := r.startWorker(s); err != nil {
 			return err
 		}
@@ -71,6 +72,10 @@ func (r *run) startWorker(s *slot) error {
 	cmd := exec.Command(r.program, "-name", s.name, "-dir", r.dir, "-seed", fmt.Sprint(r.seed),
 		"-ttl", r.profile.ttl.String(),
 		"-resource", r.server.URL, "-endpoints", strings.Join(s.link.Endpoints(), ","))
+	cmd.Args = append(cmd.Args, fmt.Sprint("-share-leases=", s.sharesLeases))
+	if r.passwords {
+		cmd.Args = append(cmd.Args, "-user", user, "-password", password)
+	}
 	cmd.Env = append(os.Environ(), "GORACE=halt_on_error=1") // else a later kill would hide the race
 	cmd.Stdout, cmd.Stderr = s.idle, stderr
 	if s.input, err = cmd.StdinPipe(); err != nil {

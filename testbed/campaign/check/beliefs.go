@@ -5,13 +5,12 @@ import "github.com/etcdlock/etcdlock/testbed/campaign/history"
 // checkBeliefs holds what the library told its callers against what etcd told the library. A lock's own deadline
 // excuses nothing here, or a library that got deadlines wrong would excuse itself.
 func checkBeliefs(f *facts, r *Report) {
-	lastBelief, baseless := map[*record]history.Time{}, map[*record]bool{}
+	baseless := map[*record]bool{}
 	for _, e := range f.byKind[history.Belief] {
 		rec := f.byGrant[e.Grant]
 		if rec == nil {
 			continue // checkLinearizable reports it
 		}
-		lastBelief[rec] = max(lastBelief[rec], e.Start)
 		if claim, promise := max(e.Start, e.Until), f.promised(rec.lease, e.At); claim > promise && !baseless[rec] {
 			baseless[rec] = true
 			r.Failf(Beliefs, "at %v %s counted on %v until %v; etcd had promised its lease until %v",
@@ -31,15 +30,15 @@ func checkBeliefs(f *facts, r *Report) {
 			rival[rec.Name] = rec.grant.ret.At
 		}
 		switch {
-		case !hasRival || lastBelief[rec] <= since:
+		case !hasRival || rec.believed <= since:
 		case rec.removal == byCampaign:
 			r.OverlapsRemoved++
-		case rec.removal == byEtcd && lastBelief[rec] <= f.promised(rec.lease, never):
+		case rec.removal == byEtcd && rec.believed <= f.promised(rec.lease, never):
 			r.OverlapsEarlyEnd++
 		default:
 			r.OverlapsUnexplained++
 			r.Failf(Beliefs, "%v was believed at %v, %v after a rival's grant; it was removed by %s",
-				rec.Grant, lastBelief[rec], lastBelief[rec].Sub(since), rec.removal)
+				rec.Grant, rec.believed, rec.believed.Sub(since), rec.removal)
 		}
 	}
 }

@@ -11,16 +11,23 @@ import (
 // A Rule is one of the things that a run must show.
 type Rule string
 
-// The rules. docs/testing.md gives each in full.
+// The rules. ../README.md gives each in full.
 const (
 	Linearizable Rule = "linearizable" // the calls' results fit one order, with etcd's own history
 	Removals     Rule = "removals"     // a record goes only by its own release, the campaign, or etcd ending its lease
 	Tokens       Rule = "tokens"       // tokens grow per name
 	Updates      Rule = "updates"      // no acknowledged update is lost
 	Beliefs      Rule = "beliefs"      // a holder claims no more than etcd promised, and each overlap is explained
-	Orphans      Rule = "orphans"      // a lease carries one record, and is not renewed for a record that nobody wants
-	API          Rule = "api"          // errors are the documented ones, and no goroutine outlives Close
-	Recovery     Rule = "recovery"     // after healing work resumes, and when it stops no record or lease is left
+	Orphans      Rule = "orphans"      // a record that nobody wants goes soon, or its lease is let go
+	Exclusive    Rule = "exclusive"    // a lock that can be detached shares its lease with no other
+	Bank         Rule = "bank"         // transfers never change the total
+	Sets         Rule = "sets"         // DoAll takes all its names or none, and DoAny never two
+	Observe      Rule = "observe"      // Observe shows real states, in order, and catches up
+	MaxWait      Rule = "max-wait"     // a wait ends when it is due
+	MinHold      Rule = "min-hold"     // a name stays taken for as long as was asked
+	Notes        Rule = "notes"        // a record shows its own note, or none
+	API          Rule = "api"          // errors and Stats are as documented, and no goroutine outlives Close
+	Recovery     Rule = "recovery"     // after healing work resumes, and then etcd empties
 	Progress     Rule = "progress"     // the run did enough, and was checked in full, for a pass to mean something
 )
 
@@ -33,7 +40,10 @@ type Failure struct {
 // Counts are what a run did.
 type Counts struct {
 	Grants, Refusals, Renewals, Releases int
-	Combined                             int // transactions that served several locks
+	Batches                              int // transactions that served several locks
+	Sharings                             int // pairs of locks that were held on one lease
+	Transfers, Observed, Notes           int
+	WaitsRunOut, MinHolds                int // calls that WithMaxWait ended; records that WithMinHold moved
 	Strays                               int // records whose acquire returned no lock
 	Acked, Lost                          int // updates
 	StaleReads, StaleWrites              int // refused by the fence
@@ -48,7 +58,13 @@ func (c *Counts) Add(o Counts) {
 	c.Refusals += o.Refusals
 	c.Renewals += o.Renewals
 	c.Releases += o.Releases
-	c.Combined += o.Combined
+	c.Batches += o.Batches
+	c.Sharings += o.Sharings
+	c.Transfers += o.Transfers
+	c.Observed += o.Observed
+	c.Notes += o.Notes
+	c.WaitsRunOut += o.WaitsRunOut
+	c.MinHolds += o.MinHolds
 	c.Strays += o.Strays
 	c.Acked += o.Acked
 	c.Lost += o.Lost
@@ -77,6 +93,8 @@ type Config struct {
 	MinUpdates int           // fewer acknowledged updates fail the run
 	Timeout    time.Duration // for the linearizability of one name; running out fails the run
 	PictureDir string        // where a name that is not linearizable is drawn, if anywhere
+	// Doubles is set if etcd may apply a request twice that a worker sent once. Only a sweep finds such a record.
+	Doubles bool
 }
 
 // Run applies every rule that a history can decide, which is all but Recovery. The events are in order of time.
@@ -89,6 +107,13 @@ func Run(events []history.Event, cfg Config) Report {
 	checkUpdates(f, &r)
 	checkBeliefs(f, &r)
 	checkOrphans(f, cfg, &r)
+	checkExclusive(f, &r)
+	checkBank(f, &r)
+	checkSets(f, &r)
+	checkObserve(f, &r)
+	checkMaxWait(f, &r)
+	checkMinHold(f, &r)
+	checkNotes(f, &r)
 	for _, e := range f.byKind[history.Bug] {
 		r.Failf(API, "%s at %v: %s", e.Process, e.At, e.Detail)
 	}
@@ -117,14 +142,24 @@ func checkProgress(f *facts, cfg Config, r *Report) {
 		}
 	}
 	r.Renewals = succeeded[history.OpRenew] + len(f.renewals)
-	if len(f.renewals) == 0 { // A lock that lapses breaks no other rule.
-		r.Failf(Progress, "no Lock was seen to renew itself")
-	}
-	if r.Combined = len(f.byKind[history.Combined]); r.Combined == 0 {
-		r.Failf(Progress, "no transaction served several locks")
-	}
-	if len(f.byKind[history.Fault]) == 0 {
-		r.Failf(Progress, "no fault was carried out")
+	r.Batches = len(f.byKind[history.Batch])
+	for _, want := range []struct {
+		count     int
+		otherwise string
+	}{
+		{len(f.renewals), "no Lock was seen to renew itself"}, // a lock that lapses breaks no other rule
+		{r.Batches, "no transaction served several locks"},
+		{r.Sharings, "no lease was shared"},
+		{r.Transfers, "no transfer was made"},
+		{r.Observed, "Observe showed nothing"},
+		{r.Notes, "no note was seen"},
+		{r.WaitsRunOut, "no WithMaxWait ran out"},
+		{r.MinHolds, "no WithMinHold outlasted its release"},
+		{len(f.byKind[history.Fault]), "no fault was carried out"},
+	} {
+		if want.count == 0 {
+			r.Failf(Progress, "%s", want.otherwise)
+		}
 	}
 	if r.Acked < cfg.MinUpdates {
 		r.Failf(Progress, "%d updates were acknowledged; want at least %d", r.Acked, cfg.MinUpdates)

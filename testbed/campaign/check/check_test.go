@@ -19,6 +19,7 @@ const ttl = 2 * time.Second
 var (
 	first  = history.Grant{Name: "x", Holder: "a", Token: 10}
 	second = history.Grant{Name: "x", Holder: "b", Token: 20}
+	other  = history.Grant{Name: "y", Holder: "b", Token: 20}
 )
 
 // A story is a history in the making, with times in milliseconds. Each grant is on the lease that its token numbers.
@@ -32,12 +33,83 @@ func (s *story) add(at int, e history.Event) {
 }
 
 func (s *story) call(from, to int, op history.Op, g history.Grant, outcome history.Outcome, result history.Grant) {
-	id := fmt.Sprint(len(s.events))
-	if op.Acquires() {
-		g.Token = 0
+	s.callWith(from, to, history.Event{Op: op, Grant: g}, history.Event{Outcome: outcome, Grant: result})
+}
+
+func (s *story) callWith(from, to int, call, ret history.Event) {
+	call.Kind, call.ID = history.Call, fmt.Sprint(len(s.events))
+	ret.Kind, ret.ID = history.Return, call.ID
+	if call.Op.Acquires() {
+		call.Grant.Token = 0
 	}
-	s.add(from, history.Event{Kind: history.Call, ID: id, Op: op, Grant: g})
-	s.add(to, history.Event{Kind: history.Return, ID: id, Outcome: outcome, Grant: result})
+	s.add(from, call)
+	s.add(to, ret)
+}
+
+func (s *story) keepAlive(at int, lease etcdlock.Token) {
+	s.add(at, history.Event{Kind: history.KeepAlive, Lease: int64(lease)})
+}
+
+func (s *story) trouble(from, to int) {
+	s.add(to, history.Event{Kind: history.Trouble, Start: ms(from)})
+}
+
+// observe has an Observe of x yield the grants, one every 10 ms from 1000 on.
+func (s *story) observe(from, to int, grants ...history.Grant) {
+	id := fmt.Sprint(len(s.events))
+	s.call(from, to, history.OpObserve, history.Grant{Name: "x"}, history.OK, history.Grant{})
+	for i, g := range grants {
+		s.add(1000+10*i, history.Event{Kind: history.Observed, ID: id, Grant: g})
+	}
+}
+
+// grantWith grants g on a lease, to a call with options.
+func (s *story) grantWith(at int, g history.Grant, lease etcdlock.Token, call history.Event) {
+	call.Op, call.Grant = history.OpAcquire, g
+	s.put(at+5, g, lease)
+	s.callWith(at, at+10, call, history.Event{Outcome: history.OK, Grant: g})
+}
+
+// move has second granted at 300 with a minimum hold, and written again by its release.
+func (s *story) move(minHold time.Duration) (moved history.Grant) {
+	moved = history.Grant{Name: second.Name, Holder: second.Holder, Token: 30}
+	s.release(200, first)
+	s.grantWith(300, second, second.Token, history.Event{MinHold: minHold})
+	s.call(400, 410, history.OpRelease, second, history.OK, history.Grant{})
+	s.put(405, moved, moved.Token)
+	return moved
+}
+
+// set has a call for y and z give up, and then leave a record of each name that is given a token.
+func (s *story) set(op history.Op, y, z etcdlock.Token) {
+	call := history.Event{Op: op, Names: []string{"y", "z"}, Grant: history.Grant{Holder: "c"}}
+	s.callWith(200, 210, call, history.Event{Outcome: history.Unknown})
+	for name, token := range map[string]etcdlock.Token{"y": y, "z": z} {
+		if token != 0 {
+			s.put(10*int(token)+100, history.Grant{Name: name, Holder: "c", Token: token}, 20)
+		}
+	}
+}
+
+func (s *story) wait(from, to int, maxWait time.Duration) {
+	s.callWith(from, to, history.Event{Op: history.OpAcquire, Grant: second, MaxWait: &maxWait},
+		history.Event{Outcome: history.Held, Grant: first})
+}
+
+// note has a record granted with one note, and inspected with another.
+func (s *story) note(given, shown string) {
+	s.grantWith(200, other, other.Token, history.Event{Note: given})
+	ret := history.Event{Outcome: history.OK, Grant: other, Note: shown}
+	if shown != "" {
+		ret.Start = ms(200)
+	}
+	s.callWith(300, 310, history.Event{Op: history.OpInspect, Grant: history.Grant{Name: other.Name}}, ret)
+}
+
+// double has a request that was answered, and whose record was released, put a record again at 900.
+func (s *story) double() {
+	s.release(200, first)
+	s.put(900, history.Grant{Name: first.Name, Holder: first.Holder, Token: 20}, first.Token)
 }
 
 func (s *story) put(at int, g history.Grant, lease etcdlock.Token) {
@@ -93,12 +165,11 @@ func (s *story) stray(at int, lease etcdlock.Token) {
 	s.put(at+500, second, lease)
 }
 
-// resurrect has a second copy of first's request land after the campaign's delete, and its lease renewed at 1500.
+// resurrect has a second copy of first's request land after the campaign's delete.
 func (s *story) resurrect() {
 	s.add(190, history.Event{Kind: history.Remove, Grant: first})
 	s.delete(200, first)
 	s.put(300, history.Grant{Name: first.Name, Holder: first.Holder, Token: 20}, first.Token)
-	s.add(1500, history.Event{Kind: history.KeepAlive, Lease: int64(first.Token)})
 }
 
 func (s *story) check(cfg Config) Report {
@@ -111,6 +182,7 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 	tests := map[string]struct {
 		then     func(*story) // after first was granted at 100
 		broken   []Rule
+		doubles  bool
 		overlaps [3]int // removed, early end, unexplained
 	}{
 		"a handover passes": {then: func(s *story) {
@@ -139,7 +211,7 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.call(900, 910, history.OpTryAcquire, first, history.Held, second)
 			s.endLease(2500, second)
 		}},
-		"two holders": {broken: []Rule{Linearizable}, then: func(s *story) { s.grant(200, second) }},
+		"two holders": {broken: []Rule{Removals, Linearizable}, then: func(s *story) { s.grant(200, second) }},
 		"a grant that etcd never stored": {broken: []Rule{Linearizable}, then: func(s *story) {
 			s.release(200, first)
 			s.call(300, 310, history.OpAcquire, second, history.OK, second)
@@ -214,32 +286,129 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.renewAcrossAnElection()
 			s.believe(800, 2401, first)
 		}},
-		"a stray on a lease in use": {broken: []Rule{Orphans}, then: func(s *story) {
-			other := history.Grant{Name: "y", Holder: "b", Token: 20}
+		"a stray that goes soon from a lease in use passes": {then: func(s *story) {
 			s.call(50, 60, history.OpTryAcquire, other, history.Unknown, none)
 			s.put(500, other, first.Token)
+			s.keepAlive(600, first.Token)
+			s.delete(700, other)
+			s.release(800, first)
+			s.keepAlive(5000, first.Token)
 		}},
-		"a stray that is renewed": {broken: []Rule{Orphans}, then: func(s *story) {
+		"a stray that is renewed in a calm": {broken: []Rule{Orphans}, then: func(s *story) {
 			s.release(200, first)
 			s.stray(300, second.Token)
-			s.add(1500, history.Event{Kind: history.KeepAlive, Lease: int64(second.Token)})
+			s.keepAlive(2900, second.Token)
+		}},
+		"a stray that is renewed in trouble passes": {then: func(s *story) {
+			s.release(200, first)
+			s.stray(300, second.Token)
+			s.trouble(900, 2000)
+			s.keepAlive(2900, second.Token)
+		}},
+		"a stray that is renewed in trouble for over a TTL": {broken: []Rule{Orphans}, then: func(s *story) {
+			s.release(200, first)
+			s.stray(300, second.Token)
+			s.trouble(900, 4000)
+			s.keepAlive(3900, second.Token)
+		}},
+		"a record that is renewed after its release failed": {broken: []Rule{Orphans}, then: func(s *story) {
+			s.call(200, 210, history.OpRelease, first, history.Unknown, none)
+			s.call(2000, 2010, history.OpRenew, first, history.Unknown, none)
+			s.keepAlive(2300, first.Token)
+		}},
+		"a record that nobody asked for": {broken: []Rule{Orphans}, then: func(s *story) { s.put(500, other, 20) }},
+		"a double that waits for the sweep passes": {doubles: true, then: func(s *story) {
+			s.double()
+			s.keepAlive(8000, first.Token)
+		}},
+		"a double that outlasts the sweep": {doubles: true, broken: []Rule{Orphans}, then: func(s *story) {
+			s.double()
+			s.keepAlive(9000, first.Token)
+		}},
+		"an unknown outcome that waits for the sweep": {doubles: true, broken: []Rule{Orphans}, then: func(s *story) {
+			s.double()
+			s.add(110, history.Event{Kind: history.Attempt, Start: ms(100), Lease: 10, Grant: first, Outcome: history.Unknown})
+			s.keepAlive(8000, first.Token)
 		}},
 		"a late copy of a grant that is renewed for its holder passes": {then: func(s *story) {
 			s.resurrect()
 			s.believe(1450, 1900, first)
+			s.keepAlive(2500, first.Token)
 		}},
 		"a late copy of a grant that its holder takes for its own": {broken: []Rule{Orphans}, then: func(s *story) {
 			s.resurrect()
-			s.promise(1500, 1510, first, 0)
-			s.add(3300, history.Event{Kind: history.KeepAlive, Lease: int64(first.Token)})
-			s.believe(3250, 3300, first)
+			s.promise(3500, 3510, first, 0)
+			s.believe(4250, 4300, first)
+			s.keepAlive(4300, first.Token)
 		}},
-		"a late copy of a grant that is renewed for nobody": {broken: []Rule{Orphans}, then: (*story).resurrect},
+		"a late copy of a grant that is renewed for nobody": {broken: []Rule{Orphans}, then: func(s *story) {
+			s.resurrect()
+			s.keepAlive(2500, first.Token)
+		}},
 		"a keepalive held up by a freeze passes": {then: func(s *story) {
-			s.add(1490, history.Event{Kind: history.Frozen, Start: ms(120), Detail: "w"})
-			s.add(1500, history.Event{Kind: history.KeepAlive, Process: "w", Lease: int64(first.Token)})
+			s.add(4490, history.Event{Kind: history.Frozen, Start: ms(120), Detail: "w"})
+			s.add(4500, history.Event{Kind: history.KeepAlive, Process: "w", Lease: int64(first.Token)})
 		}},
-		"a worker's own finding": {broken: []Rule{API}, then: func(s *story) { s.add(200, history.Event{Kind: history.Bug}) }},
+		"a lease that is used again passes": {then: func(s *story) {
+			s.release(200, first)
+			s.grantWith(300, other, first.Token, history.Event{})
+		}},
+		"a second lock on an exclusive lease": {broken: []Rule{Exclusive}, then: func(s *story) {
+			s.grantWith(300, other, first.Token, history.Event{Shared: true})
+			s.believe(400, 1900, first)
+		}},
+		"a detached grant's lease that is used again": {broken: []Rule{Exclusive}, then: func(s *story) {
+			s.call(200, 210, history.OpDetach, first, history.OK, none)
+			s.grantWith(300, other, first.Token, history.Event{})
+		}},
+		"a total that changes": {broken: []Rule{Bank}, then: func(s *story) {
+			s.add(200, history.Event{Kind: history.Transfer, Total: 5})
+		}},
+		"a whole DoAll passes":         {then: func(s *story) { s.set(history.OpDoAll, 20, 20) }},
+		"half a DoAll":                 {broken: []Rule{Sets}, then: func(s *story) { s.set(history.OpDoAll, 20, 0) }},
+		"a DoAny with one name passes": {then: func(s *story) { s.set(history.OpDoAny, 0, 20) }},
+		"a DoAny with two names":       {broken: []Rule{Sets}, then: func(s *story) { s.set(history.OpDoAny, 20, 30) }},
+		"a Cmp that is true after the release": {broken: []Rule{Linearizable}, then: func(s *story) {
+			s.release(200, first)
+			s.call(300, 310, history.OpCmp, first, history.OK, none)
+		}},
+		"a prefix without its record": {broken: []Rule{Linearizable}, then: func(s *story) {
+			s.callWith(200, 210, history.Event{Op: history.OpListPrefix, Prefix: "x"}, history.Event{Outcome: history.OK})
+		}},
+		"another prefix passes": {then: func(s *story) {
+			s.callWith(200, 210, history.Event{Op: history.OpListPrefix, Prefix: "y"}, history.Event{Outcome: history.OK})
+		}},
+		"an Observe that skips passes": {then: func(s *story) {
+			s.release(200, first)
+			s.grant(300, second)
+			s.observe(150, 9000, first, second)
+		}},
+		"an Observe that goes back": {broken: []Rule{Observe}, then: func(s *story) {
+			s.release(200, first)
+			s.observe(150, 1100, first, none, first)
+		}},
+		"an Observe that starts in the past": {broken: []Rule{Observe}, then: func(s *story) {
+			s.release(200, first)
+			s.grant(300, second)
+			s.observe(400, 1100, first)
+		}},
+		"an Observe of a grant that never was":   {broken: []Rule{Observe}, then: func(s *story) { s.observe(150, 1100, second) }},
+		"an Observe that shows a held lock free": {broken: []Rule{Observe}, then: func(s *story) { s.observe(150, 1100, first, none) }},
+		"an Observe that misses a release": {broken: []Rule{Observe}, then: func(s *story) {
+			s.release(1200, first)
+			s.observe(150, 3300, first)
+		}},
+		"an Observe that shows nothing":          {broken: []Rule{Observe}, then: func(s *story) { s.observe(150, 3300) }},
+		"a wait that ends on time passes":        {then: func(s *story) { s.wait(200, 1250, time.Second) }},
+		"a wait that ends early":                 {broken: []Rule{MaxWait}, then: func(s *story) { s.wait(200, 1100, time.Second) }},
+		"a wait that ends late":                  {broken: []Rule{MaxWait}, then: func(s *story) { s.wait(200, 3300, time.Second) }},
+		"a minimum hold passes":                  {then: func(s *story) { s.delete(1400, s.move(time.Second)) }},
+		"a minimum hold that is cut short":       {broken: []Rule{MinHold}, then: func(s *story) { s.delete(1200, s.move(time.Second)) }},
+		"a record that is written again unasked": {broken: []Rule{Removals}, then: func(s *story) { s.move(0) }},
+		"a note passes":                          {then: func(s *story) { s.note("why", "why") }},
+		"a note that is missing":                 {broken: []Rule{Notes}, then: func(s *story) { s.note("why", "") }},
+		"another grant's note":                   {broken: []Rule{Notes}, then: func(s *story) { s.note("", "why") }},
+		"a worker's own finding":                 {broken: []Rule{API}, then: func(s *story) { s.add(200, history.Event{Kind: history.Bug}) }},
 	}
 	for name, tt := range tests {
 		t.Run(name, func(t *testing.T) {
@@ -247,7 +416,7 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.grant(100, first)
 			tt.then(&s)
 			dir := t.TempDir()
-			r := s.check(Config{TTL: ttl, Timeout: time.Minute, PictureDir: dir})
+			r := s.check(Config{TTL: ttl, Timeout: time.Minute, PictureDir: dir, Doubles: tt.doubles})
 
 			var broken []Rule
 			for _, f := range r.Failures {
@@ -277,6 +446,7 @@ func TestLittleWorkIsNoPass(t *testing.T) {
 	got := fmt.Sprint(s.check(Config{TTL: ttl, MinUpdates: 2, Timeout: time.Minute}).Failures)
 	for _, want := range []string{
 		"1 updates were acknowledged", "no call of Renew", "renew itself", "no transaction", "no fault",
+		"was shared", "no transfer", "Observe showed", "no note", "no WithMaxWait", "no WithMinHold",
 	} {
 		if !strings.Contains(got, want) {
 			t.Errorf("%q is not among %s", want, got)

@@ -14,10 +14,12 @@ const (
 	sameDeadline = 2 * time.Millisecond
 )
 
-// A call is a Call event with its Return. That of a killed worker ends with the worker's history, as Unknown.
+// A call is a Call event with its Return. That of a killed worker ends with the worker's history, as Unknown. A call
+// about several names is split into one for each, with the same ID.
 type call struct {
 	history.Event
-	ret history.Event
+	ret      history.Event
+	returned bool
 }
 
 // granted reports whether the call returned a lock.
@@ -35,9 +37,25 @@ type record struct {
 	end     window // never, if so
 	removal cause
 
-	grant *call   // nil for a stray: a record that was returned to nobody
-	calls []*call // the others that were given its Grant
+	grant    *call        // nil for a stray: a record that was returned to nobody
+	calls    []*call      // the others that were given its Grant
+	believed history.Time // when a holder last counted on it
+
+	movedFrom, movedTo *record // WithMinHold puts a new record in place of one that is released early
 }
+
+// storedAt reports whether etcd had the record at a revision.
+func (rec *record) storedAt(revision int64) bool {
+	return int64(rec.Token) <= revision && (rec.endRev == 0 || revision < rec.endRev)
+}
+
+// A request is what the copies of one grant have in common.
+type request struct {
+	lease        int64
+	name, holder string
+}
+
+func (rec *record) request() request { return request{rec.lease, rec.Name, rec.Holder} }
 
 // facts is a history, indexed.
 type facts struct {
@@ -46,14 +64,18 @@ type facts struct {
 	calls    []*call
 	records  []*record // by revision
 	byGrant  map[history.Grant]*record
-	renewals []history.Event // the beliefs that show a deadline to have moved
+	byName   map[string][]*record
+	troubles map[string][]window // by worker, in order of their start
+	renewals []history.Event     // the beliefs that show a deadline to have moved
 }
 
 func gather(events []history.Event) *facts {
 	f := &facts{
-		byKind:  map[history.Kind][]history.Event{},
-		byLease: map[int64][]history.Event{},
-		byGrant: map[history.Grant]*record{},
+		byKind:   map[history.Kind][]history.Event{},
+		byLease:  map[int64][]history.Event{},
+		byGrant:  map[history.Grant]*record{},
+		byName:   map[string][]*record{},
+		troubles: map[string][]window{},
 	}
 	for _, e := range events {
 		f.byKind[e.Kind] = append(f.byKind[e.Kind], e)
@@ -63,7 +85,8 @@ func gather(events []history.Event) *facts {
 	}
 	f.gatherRecords(events)
 	f.gatherCalls(events)
-	f.gatherRenewals()
+	f.gatherBeliefs()
+	f.gatherTroubles()
 	for _, rec := range f.records {
 		rec.removal = f.causeOfRemoval(rec)
 	}
@@ -76,7 +99,10 @@ func (f *facts) gatherRecords(events []history.Event) {
 		switch e.Kind {
 		case history.Put:
 			rec := &record{Grant: e.Grant, lease: e.Lease, put: f.window(e), end: window{never, never}}
-			f.records = append(f.records, rec)
+			if old := current[rec.Name]; old != nil && old.endRev == 0 {
+				old.endRev, old.end, old.movedTo, rec.movedFrom = e.Revision, rec.put, rec, old
+			}
+			f.records, f.byName[rec.Name] = append(f.records, rec), append(f.byName[rec.Name], rec)
 			f.byGrant[e.Grant], current[e.Grant.Name] = rec, rec
 		case history.Delete:
 			if rec := current[e.Grant.Name]; rec != nil {
@@ -117,20 +143,65 @@ func (f *facts) gatherCalls(events []history.Event) {
 		if !ok {
 			ret = history.Event{At: lastSign[e.Process], Outcome: history.Unknown}
 		}
-		c := &call{e, ret}
-		f.calls = append(f.calls, c)
-		if rec := f.byGrant[c.Grant]; rec != nil {
-			rec.calls = append(rec.calls, c)
-		}
-		if rec := f.byGrant[ret.Grant]; rec != nil && c.granted() {
-			rec.grant = c
+		for _, c := range (call{e, ret, ok}).split() {
+			f.calls = append(f.calls, c)
+			if rec := f.byGrant[c.Grant]; rec != nil {
+				rec.calls = append(rec.calls, c)
+			}
+			if rec := f.byGrant[c.ret.Grant]; rec != nil && c.granted() {
+				rec.grant = c
+			}
 		}
 	}
 }
 
-func (f *facts) gatherRenewals() {
+func (c call) split() []*call {
+	if len(c.Names) == 0 {
+		return []*call{&c}
+	}
+	var calls []*call
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(c.Names))) {
+		one := c
+		one.Grant.Name = name
+		switch {
+		case c.Op == history.OpDoAll && c.granted():
+			one.ret.Grant.Name = name
+		case c.Op.Acquires() && c.ret.Grant.Name != name && slices.Contains(c.Names, c.ret.Grant.Name):
+			one.ret.Outcome, one.ret.Grant = history.Unknown, history.Grant{} // it tells of another name
+		}
+		calls = append(calls, &one)
+	}
+	return calls
+}
+
+// askers returns the calls that may have put a record.
+func (f *facts) askers(rec *record) []*call {
+	if rec.grant != nil {
+		return []*call{rec.grant}
+	}
+	var owner string // of the lease
+	for _, e := range f.byLease[rec.lease] {
+		if e.Kind == history.Promise {
+			owner = e.Process
+			break
+		}
+	}
+	var calls []*call
+	for _, c := range f.calls {
+		if c.Op.Acquires() && c.Grant.Name == rec.Name && c.Grant.Holder == rec.Holder && c.At <= rec.put.to &&
+			(owner == "" || c.Process == owner) {
+			calls = append(calls, c)
+		}
+	}
+	return calls
+}
+
+func (f *facts) gatherBeliefs() {
 	until := map[history.Grant]history.Event{}
 	for _, e := range f.byKind[history.Belief] {
+		if rec := f.byGrant[e.Grant]; rec != nil {
+			rec.believed = max(rec.believed, e.Start)
+		}
 		last, ok := until[e.Grant]
 		if ok && last.Process == e.Process && e.Until.Sub(last.Until) > sameDeadline && e.Op != history.OpDetach {
 			f.renewals = append(f.renewals, e)

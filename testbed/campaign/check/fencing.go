@@ -23,22 +23,33 @@ func checkTokens(f *facts, r *Report) {
 // checkUpdates rebuilds each name's final value. A value is a set, and an update writes back the set that it read with
 // itself added, so the final set is the last update and its ancestors.
 func checkUpdates(f *facts, r *Report) {
-	parent, last := map[string]string{}, map[string]string{}
+	type update struct{ name, id string }
+	parent, last := map[update]string{}, map[string]string{}
 	for _, e := range f.byKind[history.Write] {
-		parent[e.ID], last[e.Grant.Name] = e.Parent, e.ID
+		parent[update{e.Grant.Name, e.ID}], last[e.Grant.Name] = e.Parent, e.ID
 	}
-	kept := map[string]bool{}
-	for _, id := range last {
-		for ; id != "" && !kept[id]; id = parent[id] {
-			kept[id] = true
+	kept := map[update]bool{}
+	for name, id := range last {
+		for u := (update{name, id}); u.id != "" && !kept[u]; u.id = parent[u] {
+			kept[u] = true
 		}
 	}
 	for _, e := range f.byKind[history.Acked] {
 		r.Acked++
-		if !kept[e.ID] {
+		if !kept[update{e.Grant.Name, e.ID}] {
 			r.Lost++
 			r.Failf(Updates, "update %s under %v was acknowledged at %v, and is not in the final value", e.ID, e.Grant, e.At)
 		}
 	}
 	r.StaleReads, r.StaleWrites = len(f.byKind[history.StaleRead]), len(f.byKind[history.StaleWrite])
+}
+
+func checkBank(f *facts, r *Report) {
+	var total int64
+	for _, e := range f.byKind[history.Transfer] {
+		if r.Transfers++; e.Total != total {
+			r.Failf(Bank, "the total had gone from %d to %d by transfer %s, at %v", total, e.Total, e.ID, e.At)
+		}
+		total = e.Total
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/anishathalye/porcupine"
@@ -16,16 +17,18 @@ import (
 type effect int
 
 const (
-	creates effect = iota // the name is free, and the token is its largest yet; then the grant is its record
-	removes               // the grant is the record; then the name is free
-	sees                  // the grant is the record, or, if it is zero, the name is free
-	misses                // the grant is not the record
+	creates  effect = iota // the name is free, and the token is its largest yet; then the grant is its record
+	removes                // the grant is the record; then the name is free
+	replaces               // the old grant is the record; then the grant is
+	sees                   // the grant is the record, or, if it is zero, the name is free
+	misses                 // the grant is not the record
 )
 
 type step struct {
 	effect effect
 	grant  history.Grant
 	label  string
+	old    history.Grant
 }
 
 type state struct {
@@ -39,6 +42,8 @@ func (s state) after(st step) (bool, state) {
 		return s.record == history.Grant{} && token > s.largest, state{st.grant, token}
 	case removes:
 		return s.record == st.grant, state{largest: s.largest}
+	case replaces:
+		return s.record == st.old, state{st.grant, token}
 	case sees:
 		return s.record == st.grant, s
 	default:
@@ -80,8 +85,15 @@ func checkLinearizable(f *facts, cfg Config, r *Report) {
 		if c.Grant.Name != "" && all[c.Grant.Name] == nil {
 			all[c.Grant.Name] = []porcupine.Operation{} // so that List speaks of it too
 		}
-		if c.granted() && f.byGrant[c.ret.Grant] == nil {
-			r.Failf(Linearizable, "%s was granted %v, which etcd never stored", c.Process, c.ret.Grant)
+		told := c.granted() || c.ret.Outcome == history.Held
+		if told && (f.byGrant[c.ret.Grant] == nil || c.ret.Grant.Name != c.Grant.Name) {
+			r.Failf(Linearizable, "%s's %s of %s told of %v, which etcd never stored there",
+				c.Process, c.Op, c.Grant.Name, c.ret.Grant)
+		}
+		for _, g := range c.ret.Listed {
+			if !strings.HasPrefix(g.Name, c.Prefix) {
+				r.Failf(Linearizable, "%s was shown %v under the prefix %q", c.Process, g, c.Prefix)
+			}
 		}
 	}
 	for _, c := range f.calls {
@@ -89,7 +101,7 @@ func checkLinearizable(f *facts, cfg Config, r *Report) {
 	}
 	for _, e := range f.renewals {
 		// A deadline is good only if the record was there when the TTL that leads up to it began.
-		all.add(e.Grant.Name, min(e.Until.Add(-cfg.TTL), e.At), e.At, step{sees, e.Grant, e.Process + " renewed"})
+		all.add(e.Grant.Name, min(e.Until.Add(-cfg.TTL), e.At), e.At, step{effect: sees, grant: e.Grant, label: e.Process + " renewed"})
 	}
 	for _, name := range slices.Sorted(maps.Keys(all)) {
 		switch porcupine.CheckOperationsTimeout(model, all[name], cfg.Timeout) {
@@ -103,22 +115,26 @@ func checkLinearizable(f *facts, cfg Config, r *Report) {
 
 // addRecord adds what etcd did and no call owned up to.
 func (s steps) addRecord(f *facts, rec *record) {
-	if rec.grant == nil {
-		s.add(rec.Name, rec.put.from, rec.put.to, step{creates, rec.Grant, "stray"})
+	if rec.movedFrom != nil {
+		s.add(rec.Name, rec.put.from, rec.put.to, step{replaces, rec.Grant, "moved", rec.movedFrom.Grant})
+	} else if rec.grant == nil {
+		s.add(rec.Name, rec.put.from, rec.put.to, step{effect: creates, grant: rec.Grant, label: "stray"})
 	}
-	if rec.removal == notRemoved {
+	if rec.removal == notRemoved || rec.movedTo != nil {
 		return
 	}
 	// A release can beat the campaign's delete, and need not be the first to hear of a lease's end.
 	mayBeRelease := rec.removal != byEtcd || f.unwitnessed(rec.lease)
 	if !mayBeRelease || !slices.ContainsFunc(rec.calls, f.claimsRemoval) {
-		s.add(rec.Name, rec.end.from, rec.end.to, step{removes, rec.Grant, "removed by " + string(rec.removal) + ":"})
+		label := "removed by " + string(rec.removal) + ":"
+		s.add(rec.Name, rec.end.from, rec.end.to, step{effect: removes, grant: rec.Grant, label: label})
 	}
 }
 
 func (s steps) addCall(f *facts, c *call) {
 	add := func(name string, effect effect, g history.Grant) {
-		s.add(name, c.At, c.ret.At, step{effect, g, fmt.Sprintf("%s %s: %s", c.Process, c.Op, c.ret.Outcome)})
+		label := fmt.Sprintf("%s %s: %s", c.Process, c.Op, c.ret.Outcome)
+		s.add(name, c.At, c.ret.At, step{effect: effect, grant: g, label: label})
 	}
 	name, ok, lost := c.Grant.Name, c.ret.Outcome == history.OK, c.ret.Outcome == history.Lost
 	switch {
@@ -127,14 +143,15 @@ func (s steps) addCall(f *facts, c *call) {
 		add(name, creates, c.ret.Grant)
 	case c.Op == history.OpTryAcquire && c.ret.Outcome == history.Held, c.Op == history.OpInspect:
 		add(name, sees, c.ret.Grant)
-	case c.Op == history.OpRenew && ok:
+	case (c.Op == history.OpRenew || c.Op == history.OpCmp) && ok:
 		add(name, sees, c.Grant)
 	case f.claimsRemoval(c):
 		add(name, removes, c.Grant)
-	case c.Op == history.OpRenew && lost, c.Op == history.OpReleaseGrant, c.Op == history.OpRelease && ok:
+	case (c.Op == history.OpRenew || c.Op == history.OpCmp) && lost, c.Op == history.OpReleaseGrant,
+		c.Op == history.OpRelease && ok:
 		// Not so the ErrLost of Lock.Release, which may come from the holder's clock.
 		add(name, misses, c.Grant)
-	case c.Op == history.OpList:
+	case c.Op == history.OpList, c.Op == history.OpListPrefix:
 		listed := map[string]history.Grant{}
 		for _, g := range c.ret.Listed {
 			listed[g.Name] = g
@@ -143,7 +160,9 @@ func (s steps) addCall(f *facts, c *call) {
 			}
 		}
 		for name := range s {
-			add(name, sees, listed[name])
+			if strings.HasPrefix(name, c.Prefix) {
+				add(name, sees, listed[name])
+			}
 		}
 	}
 }
@@ -153,6 +172,9 @@ func (s steps) addCall(f *facts, c *call) {
 func (f *facts) claimsRemoval(c *call) bool {
 	const beforeAnyResend = 50 * time.Millisecond // the library adds an attempt after 100 ms at the soonest
 	if c.Op != history.OpRelease && c.Op != history.OpReleaseGrant || c.ret.Outcome != history.OK {
+		return false
+	}
+	if rec := f.byGrant[c.Grant]; rec != nil && rec.movedTo != nil {
 		return false
 	}
 	during := func(e history.Event) bool { return e.Process == c.Process && e.Start <= c.ret.At && e.At >= c.At }

@@ -1,78 +1,117 @@
 package check
 
 import (
+	"slices"
 	"time"
 
 	"github.com/etcdlock/etcdlock/testbed/campaign/history"
 )
 
-// renewalGrace is how long a running worker may take to send a keepalive that it had decided on.
-const renewalGrace = time.Second
+const (
+	// renewalGrace is how long a running worker may take to send a keepalive that it had decided on.
+	renewalGrace = time.Second
+	// sweepTTLs is the time between two sweeps of a lease.
+	sweepTTLs = 3
+)
 
-// checkOrphans finds the records that would outlive their owner's interest by more than a lease. A look at etcd after
-// the run would miss them, as by then they have gone with their worker or its last lock.
+// checkOrphans finds the records that were kept alive for nobody. A look at etcd after the run would miss them, as by
+// then they have gone with a sweep or their worker. A record whose lease is not renewed needs no rule: it lapses.
 func checkOrphans(f *facts, cfg Config, r *Report) {
-	believed := map[history.Grant]history.Time{}
-	for _, e := range f.byKind[history.Belief] {
-		believed[e.Grant] = e.At
-	}
-	// A grant that was sent twice can land again after its record was removed. Until the holder hears of the removal it
-	// renews the lease, and so that copy too. No renewal counts after the removal, so that ends within a TTL.
-	type request struct {
-		lease        int64
-		name, holder string
-	}
-	latest, original := map[int64]*record{}, map[request]history.Time{}
+	// A grant that was sent twice can land again after its record was removed. Until the holder hears of the removal, it
+	// takes that copy for its own. No renewal counts after the removal, so that ends within a TTL.
+	original := map[request]history.Time{}
 	for _, rec := range f.records {
-		if prev := latest[rec.lease]; prev != nil && (prev.endRev == 0 || prev.endRev > int64(rec.Token)) {
-			r.Failf(Orphans, "lease %x carried both %v and %v", rec.lease, prev.Grant, rec.Grant)
-		}
-		latest[rec.lease] = rec
-
-		wanted, req := max(believed[rec.Grant], f.lastCallFor(rec)), request{rec.lease, rec.Name, rec.Holder}
-		if rec.grant != nil {
-			original[req] = min(wanted-history.Time(cfg.TTL), rec.end.to) + history.Time(cfg.TTL) // end.to may be never
-		} else {
+		wanted := f.wantedUntil(rec)
+		switch {
+		case rec.grant != nil:
+			original[rec.request()] = min(wanted.Add(-cfg.TTL), rec.end.to).Add(cfg.TTL) // end.to may be never
+		case rec.movedFrom == nil:
 			r.Strays++
-			wanted = max(wanted, original[req])
-			if wanted == 0 {
+			if wanted = max(wanted, original[rec.request()]); wanted == 0 {
 				r.Failf(Orphans, "nobody asked for %v", rec.Grant)
 			}
 		}
+
+		// A worker that reaches etcd deletes the record. One that does not lets the lease end.
+		calm, running := prompt, cfg.TTL+renewalGrace
+		if cfg.Doubles && rec.grant == nil && !f.suspected(rec) {
+			calm, running = calm+sweepTTLs*cfg.TTL, running+2*sweepTTLs*cfg.TTL // one sweep may fail
+		}
+		since := max(wanted, rec.put.to)
 		for _, e := range f.byLease[rec.lease] {
-			stored := rec.put.to < e.At && e.At < rec.end.from
-			if e.Kind == history.KeepAlive && stored && f.ran(e.Process, wanted, e.At) > renewalGrace {
-				r.Failf(Orphans, "%s renewed %v at %v, which nobody had wanted since %v", e.Process, rec.Grant, e.At, wanted)
+			if e.Kind == history.KeepAlive && since < e.At && e.At < rec.end.from &&
+				(f.ran(e.Process, since, e.At) > running || f.longestCalm(e.Process, since, e.At) > calm) {
+				r.Failf(Orphans, "%s renewed %v at %v, which had been there for nobody since %v",
+					e.Process, rec.Grant, e.At, since)
 				break
 			}
 		}
 	}
 }
 
-// lastCallFor returns the end of the last call that may have had a use for the record.
-func (f *facts) lastCallFor(rec *record) history.Time {
-	var last history.Time
-	for _, c := range rec.calls {
+// wantedUntil returns the last time at which somebody may have had a use for the record.
+func (f *facts) wantedUntil(rec *record) history.Time {
+	if rec.movedFrom != nil {
+		return f.wantedUntil(rec.movedFrom)
+	}
+	last := rec.believed
+	for _, c := range f.askers(rec) {
 		last = max(last, c.ret.At)
 	}
-	if rec.grant != nil {
-		return max(last, rec.grant.ret.At)
+	if rec.grant == nil {
+		return last
 	}
-	for _, c := range f.calls {
-		if c.Op.Acquires() && c.Grant.Name == rec.Name && c.Grant.Holder == rec.Holder && c.At <= rec.put.to {
+	for _, c := range rec.calls {
+		if c.Op != history.OpCmp {
 			last = max(last, c.ret.At)
+		}
+		if c.Op == history.OpRelease || c.Op == history.OpDoEnd {
+			return max(last, rec.grant.ret.At.Add(rec.grant.MinHold)) // later calls only repeat an old grant
 		}
 	}
 	return last
 }
 
-// ran returns how much of a span a worker was not frozen for.
-func (f *facts) ran(worker string, from, to history.Time) time.Duration {
-	d := to.Sub(from)
-	for _, e := range f.byKind[history.Frozen] {
-		if e.Detail == worker {
-			d -= max(0, min(e.At, to).Sub(max(e.Start, from)))
+// suspected reports whether a stray's worker had cause to look for it: etcd had told of it, or its latest request for
+// that record had an unknown outcome.
+func (f *facts) suspected(rec *record) bool {
+	unknown := false
+	for _, e := range f.byLease[rec.lease] {
+		if e.Kind == history.Attempt && e.Start <= rec.put.to && e.Grant.Name == rec.Name && e.Grant.Holder == rec.Holder {
+			if e.Revision == int64(rec.Token) {
+				return true
+			}
+			unknown = e.Outcome == history.Unknown
 		}
 	}
-	return d
+	return unknown
+}
+
+// checkExclusive holds a lock that can be detached to a lease of its own. Whoever renews it would keep the other alive.
+func checkExclusive(f *facts, r *Report) {
+	owned := map[int64][]*record{}
+	for _, rec := range f.records {
+		if rec.grant == nil {
+			continue
+		}
+		for _, other := range owned[rec.lease] {
+			overlap := rec.grant.ret.At <= other.heldUntil() && other.grant.ret.At <= rec.heldUntil()
+			switch {
+			case !overlap || rec.grant.ID == other.grant.ID:
+			case rec.grant.Shared && other.grant.Shared:
+				r.Sharings++
+			default:
+				r.Failf(Exclusive, "lease %x carried both %v and %v", rec.lease, other.Grant, rec.Grant)
+			}
+		}
+		owned[rec.lease] = append(owned[rec.lease], rec)
+	}
+}
+
+// heldUntil returns the last time at which a granted record was known to be held. A detached one keeps its lease.
+func (rec *record) heldUntil() history.Time {
+	if slices.ContainsFunc(rec.calls, func(c *call) bool { return c.Op == history.OpDetach && c.ret.Outcome == history.OK }) {
+		return never
+	}
+	return max(rec.grant.ret.At, rec.believed)
 }

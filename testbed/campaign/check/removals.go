@@ -15,6 +15,7 @@ const (
 	byCampaign cause = "the campaign"
 	byEtcd     cause = "etcd, with its lease"
 	byCleanUp  cause = "the clean-up of a stray"
+	byMove     cause = "its release, which left a record for its minimum hold"
 	byNobody   cause = "nobody who had the right"
 )
 
@@ -23,6 +24,11 @@ func (f *facts) causeOfRemoval(rec *record) cause {
 	switch {
 	case rec.endRev == 0:
 		return notRemoved
+	case rec.movedTo != nil:
+		if rec.mayMove() {
+			return byMove
+		}
+		return byNobody
 	case expired && !f.unwitnessed(rec.lease):
 		return byEtcd
 	case slices.ContainsFunc(f.byKind[history.Remove], func(e history.Event) bool {
@@ -43,12 +49,18 @@ func (f *facts) causeOfRemoval(rec *record) cause {
 	return byNobody
 }
 
+// mayMove reports whether a record's holder had the right to write it again.
+func (rec *record) mayMove() bool {
+	return rec.grant != nil && rec.grant.MinHold > 0 && rec.movedTo.Holder == rec.Holder &&
+		slices.ContainsFunc(rec.calls, func(c *call) bool { return c.Op.Releases() && c.At <= rec.end.to })
+}
+
 // wentWithLease tells the end of a lease from a delete, which look alike to a watch. The observer hangs a key of its
 // own on every lease, and only the lease's end takes both keys in one revision.
 func (f *facts) wentWithLease(rec *record) bool {
 	for _, e := range f.byLease[rec.lease] {
-		if e.Kind == history.LeaseEnd {
-			return e.Revision == rec.endRev
+		if e.Kind == history.LeaseEnd && e.Revision == rec.endRev {
+			return true
 		}
 	}
 	return f.unwitnessed(rec.lease)

@@ -1,6 +1,6 @@
 package defect
 
-// A Defect is a mistake that lock libraries have made, and that the campaign must catch.
+// A Defect is a mistake that lock libraries have made, or that this protocol invites, and that the checks must catch.
 type Defect string
 
 // The defects.
@@ -8,18 +8,44 @@ const (
 	None Defect = ""
 	// DeadlineFromReply counts a lease from when etcd's answer arrived, and not from when the request was sent.
 	DeadlineFromReply Defect = "deadline-from-reply"
+	// TermIgnored counts a keepalive that a deposed leader answered.
+	TermIgnored Defect = "term-ignored"
 	// ReleaseWithoutCompare deletes whatever record the name has. Either of a release's two compares would mostly
 	// mask the loss of the other, so both go.
 	ReleaseWithoutCompare Defect = "release-without-compare"
-	// LeaseReused keeps the lease of an unanswered grant for the next one, and so does not revoke it.
-	LeaseReused Defect = "lease-reused"
+	// GrantWithoutGuard lets a late request land after the clean-up.
+	GrantWithoutGuard Defect = "grant-without-guard"
+	// UnknownOutcomeIgnored takes an unanswered grant for one that was not applied.
+	UnknownOutcomeIgnored Defect = "unknown-outcome-ignored"
+	// LeaseIdentifiesClaim lets two claims have one key on one lease, where each takes the record for its own.
+	LeaseIdentifiesClaim Defect = "lease-identifies-claim"
+	// ExclusiveLeaseShared puts locks that can be detached on shared leases.
+	ExclusiveLeaseShared Defect = "exclusive-lease-shared"
+	// AnyTakesTwo has DoAny ask for two names, and give one back.
+	AnyTakesTwo Defect = "any-takes-two"
+	// AnyDoesNotSettle has DoAny ask for another name while a request for the last may still land.
+	AnyDoesNotSettle Defect = "any-does-not-settle"
 )
 
 var patches = map[Defect][]edit{
 	DeadlineFromReply: {
-		{"lease.go", "confirmed: sent}", "confirmed: time.Now()}"},
-		{"renew.go", "l.renewed(sent, ttl)", "sent = time.Now(); l.renewed(sent, ttl)"},
+		{"internal/lease/size.go", "term := (Term{From: sent,", "term := (Term{From: sent.Add(time.Since(sent)),"},
+		{"internal/lease/renew.go", "return Term{From: sent,", "return Term{From: sent.Add(time.Since(sent)),"},
 	},
-	ReleaseWithoutCompare: {{"txn.go", "[]clientv3.Cmp{hasToken(key, token), owner}", "nil"}},
-	LeaseReused:           {{"acquire.go", "l.doubt = doubt\n", "_ = doubt\n"}},
+	TermIgnored:           {{"internal/lease/renew.go", "case readTerm > keepalive.Term:", "case false:"}},
+	ReleaseWithoutCompare: {{"release.go", "before := max(", "ch.If = nil; before := max("}},
+	GrantWithoutGuard:     {{"internal/lease/reservation.go", "append(ch.If, l.guardBelow(r.epoch.bound))", "ch.If"}},
+	UnknownOutcomeIgnored: {{"internal/lease/reservation.go", "if unknown {", "if false {"}},
+	LeaseIdentifiesClaim: {
+		{"internal/lease/pool.go", "maxShared = 4", "maxShared = 1"}, // so that the claims meet
+		{"internal/lease/lease.go", "return reserved }", "return reserved && false }"},
+	},
+	ExclusiveLeaseShared: {{"acquire.go", "l.keys(), cl.share)", "l.keys(), true)"}},
+	AnyTakesTwo: {{"acquire.go", "i := free[rand.N(len(free))]", `i := free[rand.N(len(free))]
+		if j := free[0]; j != i {
+			if spare, err := c.grant(ctx, cl, cl.names[j:j+1], cl.records[j:j+1]); err == nil {
+				defer spare.Release(ctx)
+			}
+		}`}},
+	AnyDoesNotSettle: {{"acquire.go", "if cl.clearing != nil &&", "if false &&"}},
 }

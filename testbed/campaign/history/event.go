@@ -13,11 +13,17 @@ type Kind string
 
 // Written by a worker about the library's API.
 const (
-	Call   Kind = "call"   // ID, Op, Grant (without a token for an acquire), before the call is made
-	Return Kind = "return" // ID, Outcome; Grant as granted, refused or inspected; Listed; Detail is the error
-	Belief Kind = "belief" // the library, asked at Start, said that Grant is held; Until, if it tells; Op, if detached
-	Acked  Kind = "acked"  // the resource acknowledged update ID of Grant
-	Bug    Kind = "bug"    // Detail: a broken promise that the worker could see by itself
+	// Call has ID, Op and Grant, and comes before the call is made. An acquisition has Names, of Grant only the holder,
+	// and its options. OpDoEnd has Names too, and OpListPrefix has Prefix.
+	Call Kind = "call"
+	// Return has ID and Outcome; Grant as granted, refused or inspected, with Note and, as Start, Since; Listed; and the
+	// error as Detail.
+	Return Kind = "return"
+
+	Observed Kind = "observed" // the Observe with this ID yielded Grant
+	Belief   Kind = "belief"   // the library, asked at Start, said that Grant is held; Until, if it tells; Op, if detached
+	Acked    Kind = "acked"    // the resource acknowledged update ID of Grant
+	Bug      Kind = "bug"      // Detail: a broken promise that the worker could see by itself
 )
 
 // Written by a worker about its gRPC traffic, from beneath the library.
@@ -26,12 +32,14 @@ const (
 	Promise   Kind = "promise"    // etcd gave Lease a TTL, by a grant or (with a Term) a keepalive sent at Start
 	Revoke    Kind = "revoke"     // for Lease, before it is sent
 	FailedTxn Kind = "failed-txn" // a transaction sent at Start got an error, so its outcome may be unknown
-	Combined  Kind = "combined"   // a transaction with several nested ones was answered
+	Attempt   Kind = "attempt"    // one sent at Start would put Grant on Lease; it got Revision, or its Outcome is Unknown
+	Trouble   Kind = "trouble"    // a request sent at Start was slow, or failed
+	Batch     Kind = "batch"      // a transaction with several nested ones was answered
 )
 
 // Written by the observer about etcd.
 const (
-	Put       Kind = "put"       // the record Grant appeared on Lease
+	Put       Kind = "put"       // the record Grant appeared on Lease, perhaps in place of another
 	Delete    Kind = "delete"    // the record of Grant.Name went at Revision
 	Witnessed Kind = "witnessed" // a key of the observer's was attached to Lease
 	LeaseEnd  Kind = "lease-end" // that key went at Revision, so Lease ended then
@@ -41,6 +49,7 @@ const (
 // Written by the resource.
 const (
 	Write      Kind = "write"       // update ID of Grant replaced the value with its Parent plus itself
+	Transfer   Kind = "transfer"    // update ID wrote several names, and left the balances with this Total
 	StaleRead  Kind = "stale-read"  // the fence refused Grant
 	StaleWrite Kind = "stale-write" // the fence refused update ID of Grant
 )
@@ -55,11 +64,13 @@ const (
 // An Op is a call of the library.
 type Op string
 
-// The calls. Do is two of them: OpDo until its work starts, and OpDoEnd from when its work returns.
+// The calls. Do, DoAll and DoAny are two each: their own until the work starts, and OpDoEnd from when it returns.
 const (
 	OpTryAcquire   Op = "TryAcquire"
 	OpAcquire      Op = "Acquire"
 	OpDo           Op = "Do"
+	OpDoAll        Op = "DoAll"
+	OpDoAny        Op = "DoAny"
 	OpDoEnd        Op = "Do's release"
 	OpRelease      Op = "Lock.Release"
 	OpDetach       Op = "Detach"
@@ -67,19 +78,24 @@ const (
 	OpReleaseGrant Op = "Client.Release"
 	OpInspect      Op = "Inspect"
 	OpList         Op = "List"
+	OpListPrefix   Op = "ListPrefix"
+	OpObserve      Op = "Observe"
+	OpCmp          Op = "Cmp" // a transaction with it, which is Lost if false
 	OpClose        Op = "Close"
 )
 
 // Ops returns every Op.
 func Ops() []Op {
 	return []Op{
-		OpTryAcquire, OpAcquire, OpDo, OpDoEnd, OpRelease, OpDetach,
-		OpRenew, OpReleaseGrant, OpInspect, OpList, OpClose,
+		OpTryAcquire, OpAcquire, OpDo, OpDoAll, OpDoAny, OpDoEnd, OpRelease, OpDetach,
+		OpRenew, OpReleaseGrant, OpInspect, OpList, OpListPrefix, OpObserve, OpCmp, OpClose,
 	}
 }
 
 // Acquires reports whether the call can create a record.
-func (o Op) Acquires() bool { return o == OpTryAcquire || o == OpAcquire || o == OpDo }
+func (o Op) Acquires() bool {
+	return o == OpTryAcquire || o == OpAcquire || o == OpDo || o == OpDoAll || o == OpDoAny
+}
 
 // Releases reports whether the call may remove the record of its grant.
 func (o Op) Releases() bool { return o == OpRelease || o == OpReleaseGrant || o == OpDoEnd }
@@ -111,17 +127,26 @@ type Event struct {
 	Process string `json:"process"`
 	Kind    Kind   `json:"kind"`
 
-	Start    Time          `json:"start,omitzero"`
-	ID       string        `json:"id,omitzero"`
-	Op       Op            `json:"op,omitzero"`
-	Outcome  Outcome       `json:"outcome,omitzero"`
-	Grant    Grant         `json:"grant,omitzero"`
-	Listed   []Grant       `json:"listed,omitzero"`
-	Until    Time          `json:"until,omitzero"`
-	Parent   string        `json:"parent,omitzero"`
-	Lease    int64         `json:"lease,omitzero"`
-	TTL      time.Duration `json:"ttl,omitzero"`
-	Term     uint64        `json:"term,omitzero"`
-	Revision int64         `json:"revision,omitzero"`
-	Detail   string        `json:"detail,omitzero"`
+	Start     Time          `json:"start,omitzero"`
+	ID        string        `json:"id,omitzero"`
+	Op        Op            `json:"op,omitzero"`
+	Outcome   Outcome       `json:"outcome,omitzero"`
+	Grant     Grant         `json:"grant,omitzero"`
+	Listed    []Grant       `json:"listed,omitzero"`
+	Until     Time          `json:"until,omitzero"`
+	Parent    string        `json:"parent,omitzero"`
+	Lease     int64         `json:"lease,omitzero"`
+	TTL       time.Duration `json:"ttl,omitzero"`
+	Term      uint64        `json:"term,omitzero"`
+	Revision  int64         `json:"revision,omitzero"`
+	Detail    string        `json:"detail,omitzero"`
+	Prefix    string        `json:"prefix,omitzero"`
+	Total     int64         `json:"total,omitzero"`
+	Cancelled bool          `json:"cancelled,omitzero"` // the call's context had ended, or its Client was closed
+
+	Names   []string       `json:"names,omitzero"`
+	Shared  bool           `json:"shared,omitzero"` // the lock may share its lease
+	Note    string         `json:"note,omitzero"`
+	MinHold time.Duration  `json:"minHold,omitzero"`
+	MaxWait *time.Duration `json:"maxWait,omitzero"`
 }

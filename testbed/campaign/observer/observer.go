@@ -16,14 +16,21 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/campaign/history"
 )
 
+// The keys of a run. With passwords, etcd lets a user renew a lease only if it may write all the keys on it.
 const (
-	recordPrefix  = "/etcdlock/"
-	witnessPrefix = "/witness/"
+	LibraryPrefix = "/etcdlock/"
+	WitnessPrefix = "/witness/"
 )
 
 // RecordKey returns the key of a name's record.
 func RecordKey(name string) string {
-	return fmt.Sprintf("%s%02d/%s", recordPrefix, etcdlock.Shard(name), name)
+	return fmt.Sprintf("%s%02d/%s", LibraryPrefix, etcdlock.Shard(name), name)
+}
+
+// RecordName returns the name whose record has this key, if any has.
+func RecordName(key []byte) (name string, ok bool) {
+	_, name, _ = strings.Cut(strings.TrimPrefix(string(key), LibraryPrefix), "/")
+	return name, RecordKey(name) == string(key)
 }
 
 // An Observer has a direct connection to each member, and takes each revision from whichever tells of it first.
@@ -67,9 +74,12 @@ func (o *Observer) Seen() int64 {
 func (o *Observer) watch(ctx context.Context, member *clientv3.Client) {
 	for ok := true; ok; ok = sleep(ctx, 50*time.Millisecond) {
 		// This ends when a member that has fallen behind finds its revision compacted.
-		for resp := range member.Watch(ctx, "/", clientv3.WithPrefix(), clientv3.WithRev(o.Seen()+1)) {
+		// A stream keeps its first auth token, so each watch gets a new one.
+		watcher := clientv3.NewWatcher(member)
+		for resp := range watcher.Watch(ctx, "/", clientv3.WithPrefix(), clientv3.WithRev(o.Seen()+1)) {
 			o.record(ctx, resp.Events)
 		}
+		_ = watcher.Close()
 	}
 }
 
@@ -87,14 +97,17 @@ func (o *Observer) record(ctx context.Context, events []*clientv3.Event) {
 		}
 		o.revision = kv.ModRevision
 		e := history.Event{Revision: kv.ModRevision, Lease: kv.Lease}
-		_, err := fmt.Sscanf(string(kv.Key), witnessPrefix+"%d", &e.Lease) // a delete does not name its lease
+		_, err := fmt.Sscanf(string(kv.Key), WitnessPrefix+"%d", &e.Lease) // a delete does not name its lease
 		isWitness := err == nil
-		_, name, _ := strings.Cut(strings.TrimPrefix(string(kv.Key), recordPrefix), "/")
+		name, isRecord := RecordName(kv.Key)
 		switch {
 		case isWitness && put:
 			e.Kind = history.Witnessed
 		case isWitness:
 			e.Kind = history.LeaseEnd
+			delete(o.witnessed, e.Lease) // a late copy of its grant can bring it back
+		case !isRecord: // a guard or a note
+			continue
 		case put:
 			e.Kind = history.Put
 			e.Grant = history.Grant{Name: name, Holder: string(kv.Value), Token: etcdlock.Token(kv.ModRevision)}
@@ -112,7 +125,7 @@ func (o *Observer) record(ctx context.Context, events []*clientv3.Event) {
 // witness attaches a key to a lease, which makes the lease's end an event. It does not prolong the lease.
 func (o *Observer) witness(ctx context.Context, lease int64) {
 	_ = o.Ask(ctx, func(ctx context.Context, member *clientv3.Client) error {
-		_, err := member.Put(ctx, fmt.Sprint(witnessPrefix, lease), "", clientv3.WithLease(clientv3.LeaseID(lease)))
+		_, err := member.Put(ctx, fmt.Sprint(WitnessPrefix, lease), "", clientv3.WithLease(clientv3.LeaseID(lease)))
 		if errors.Is(err, rpctypes.ErrLeaseNotFound) {
 			return nil
 		}
@@ -144,7 +157,21 @@ func (o *Observer) Ask(ctx context.Context, request func(context.Context, *clien
 	}
 }
 
-// Leftovers returns nil once etcd is empty, and the history has seen it get there.
+// Records returns nil once etcd has none, and no notes. Open Clients may keep their leases, and the guards on them.
+func (o *Observer) Records(ctx context.Context, member *clientv3.Client) error {
+	keys, err := member.Get(ctx, LibraryPrefix, clientv3.WithPrefix())
+	if err != nil {
+		return err
+	}
+	for _, kv := range keys.Kvs {
+		if !strings.HasPrefix(string(kv.Key), LibraryPrefix+"leases/") {
+			return fmt.Errorf("with the workers idle, etcd still has %v", kv)
+		}
+	}
+	return nil
+}
+
+// Leftovers returns nil once etcd has no key and no lease, and the history has seen it get there.
 func (o *Observer) Leftovers(ctx context.Context, member *clientv3.Client) error {
 	leases, err := member.Leases(ctx)
 	if err != nil {
@@ -155,7 +182,7 @@ func (o *Observer) Leftovers(ctx context.Context, member *clientv3.Client) error
 		return err
 	}
 	if len(leases.Leases) > 0 || len(keys.Kvs) > 0 || o.Seen() < keys.Header.Revision {
-		return fmt.Errorf("with the workers idle, etcd still has the leases %x and the keys %v", leases.Leases, keys.Kvs)
+		return fmt.Errorf("with every Client closed, etcd still has the leases %x and the keys %v", leases.Leases, keys.Kvs)
 	}
 	return nil
 }

@@ -11,31 +11,31 @@ type Client struct {
 	Worker    string
 }
 
-// Read returns the value of a grant's name, unless the fence refuses.
-func (c Client) Read(g history.Grant) (value string, ok bool, err error) {
-	rep, err := c.send(Read, Request{Grant: g})
-	return rep.Value, !rep.Stale, err
+// Read returns the value of each grant's name, unless a fence refuses. The names must differ.
+func (c Client) Read(grants []history.Grant) (values []Value, ok bool, err error) {
+	rep, err := c.send(Request{Verb: Read, Grants: grants})
+	return rep.Values, !rep.Stale, err
 }
 
-// Write replaces the value with parent plus the update id, unless the fence refuses.
-func (c Client) Write(g history.Grant, id, parent string) (ok bool, err error) {
-	rep, err := c.send(Write, Request{Grant: g, ID: id, Parent: parent})
+// Write replaces the value of each grant's name with the given one plus the update id, or none if a fence refuses.
+func (c Client) Write(grants []history.Grant, id string, values []Value) (ok bool, err error) {
+	rep, err := c.send(Request{Verb: Write, Grants: grants, ID: id, Values: values})
 	return !rep.Stale, err
 }
 
 // Offer leaves a detached grant for any worker to Take, unless one is waiting already.
 func (c Client) Offer(g history.Grant) (ok bool, err error) {
-	rep, err := c.send(Offer, Request{Grant: g})
-	return rep.Grant == history.Grant{}, err
+	rep, err := c.send(Request{Verb: Offer, Offered: g})
+	return rep.Offered == history.Grant{}, err
 }
 
 // Take returns the grant on offer, if there is one.
 func (c Client) Take() (g history.Grant, ok bool, err error) {
-	rep, err := c.send(Take, Request{})
-	return rep.Grant, rep.Grant != history.Grant{}, err
+	rep, err := c.send(Request{Verb: Take})
+	return rep.Offered, rep.Offered != history.Grant{}, err
 }
 
-func (c Client) send(verb Verb, req Request) (Reply, error) {
-	req.Verb, req.Worker = verb, c.Worker
+func (c Client) send(req Request) (Reply, error) {
+	req.Worker = c.Worker
 	return c.Transport(req)
 }

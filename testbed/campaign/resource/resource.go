@@ -1,7 +1,7 @@
 // Package resource is what the campaign's locks protect: a service, outside etcd, with one value for each name.
 //
-// A value is a set of updates, and stands here as the ID of its newest one. A write gives the value that it read as its
-// parent. The service does not compare the two, so only the locks and the fence keep an update from being lost.
+// A value is a set of updates and a bank balance. A write gives back the value that it read, changed. The service does
+// not compare the two, so only the locks and the fence keep an update from being lost, and the balances' total at zero.
 package resource
 
 import (
@@ -25,9 +25,15 @@ type Resource struct {
 	wrote   map[string]history.Time // by worker
 }
 
+// A Value is what a name has.
+type Value struct {
+	Newest  string // the ID of an update, which stands for the set of it and its ancestors
+	Balance int64
+}
+
 type value struct {
+	Value
 	fence   etcdlock.Fence
-	newest  string
 	written history.Time
 	reader  Reader // until it writes
 }
@@ -51,17 +57,19 @@ const (
 
 // A Request is what a Client sends.
 type Request struct {
-	Verb       Verb
-	Worker     string
-	Grant      history.Grant
-	ID, Parent string // of a write
+	Verb    Verb
+	Worker  string
+	Grants  []history.Grant // of a read or a write
+	Values  []Value         // of a write, one for each grant
+	ID      string          // of a write
+	Offered history.Grant
 }
 
 // A Reply answers a Request.
 type Reply struct {
-	Stale bool
-	Value string
-	Grant history.Grant
+	Stale   bool
+	Values  []Value
+	Offered history.Grant
 }
 
 // New returns an empty Resource. Unless it is fenced, it ignores tokens.
@@ -80,49 +88,66 @@ func (r *Resource) Serve(req Request) (Reply, error) {
 		return r.write(req)
 	case Offer:
 		waiting := r.offered
-		r.offered = cmp.Or(waiting, req.Grant)
-		return Reply{Grant: waiting}, nil
+		r.offered = cmp.Or(waiting, req.Offered)
+		return Reply{Offered: waiting}, nil
 	case Take:
 		waiting := r.offered
 		r.offered = history.Grant{}
-		return Reply{Grant: waiting}, nil
+		return Reply{Offered: waiting}, nil
 	}
 	return Reply{}, fmt.Errorf("no such verb: %q", req.Verb)
 }
 
 func (r *Resource) read(req Request) (Reply, error) {
-	return r.access(req, history.StaleRead, func(v *value) {
-		v.reader = Reader{req.Worker, req.Grant}
+	var values []Value
+	rep, err := r.access(req, history.StaleRead, func() {
+		for _, g := range req.Grants {
+			v := r.values[g.Name]
+			v.reader, values = Reader{req.Worker, g}, append(values, v.Value)
+		}
 	})
+	rep.Values = values
+	return rep, err
 }
 
 func (r *Resource) write(req Request) (Reply, error) {
-	return r.access(req, history.StaleWrite, func(v *value) {
-		r.log.Add(history.Event{Kind: history.Write, ID: req.ID, Parent: req.Parent, Grant: req.Grant})
-		v.newest, v.written, v.reader = req.ID, r.log.Now(), Reader{}
-		r.wrote[req.Worker] = v.written
+	return r.access(req, history.StaleWrite, func() {
+		r.wrote[req.Worker] = r.log.Now()
+		for i, g := range req.Grants {
+			r.log.Add(history.Event{Kind: history.Write, ID: req.ID, Parent: req.Values[i].Newest, Grant: g})
+			v := r.values[g.Name]
+			v.Value, v.written, v.reader = Value{req.ID, req.Values[i].Balance}, r.wrote[req.Worker], Reader{}
+		}
+		if len(req.Grants) > 1 {
+			var total int64
+			for _, v := range r.values {
+				total += v.Balance
+			}
+			r.log.Add(history.Event{Kind: history.Transfer, ID: req.ID, Total: total})
+		}
 	})
 }
 
-func (r *Resource) access(req Request, refusal history.Kind, do func(*value)) (Reply, error) {
-	v := r.values[req.Grant.Name]
-	if v == nil {
-		v = &value{}
-		r.values[req.Grant.Name] = v
-	}
-	token := req.Grant.Token
-	if !r.fenced {
-		token = 1 // equal tokens pass
-	}
-	err := v.fence.Do(token, func() error {
-		do(v)
+// access calls do inside the fences of all the request's names.
+func (r *Resource) access(req Request, refusal history.Kind, do func()) (Reply, error) {
+	fenced := func() error {
+		do()
 		return nil
-	})
+	}
+	for _, g := range req.Grants {
+		if r.values[g.Name] == nil {
+			r.values[g.Name] = &value{}
+		}
+		if inner := fenced; r.fenced {
+			fenced = func() error { return r.values[g.Name].fence.Do(g.Token, inner) }
+		}
+	}
+	err := fenced()
 	if errors.Is(err, etcdlock.ErrStale) {
-		r.log.Add(history.Event{Kind: refusal, ID: req.ID, Grant: req.Grant})
+		r.log.Add(history.Event{Kind: refusal, ID: req.ID, Grant: req.Grants[0]})
 		return Reply{Stale: true}, nil
 	}
-	return Reply{Value: v.newest}, err
+	return Reply{}, err
 }
 
 // Readers returns who is between a read and a write of the given names, in their order.

@@ -20,6 +20,7 @@ const (
 	FreezeLeader    Kind = "freeze-leader"    // for over 12 s: it wakes with every lease expired by its clock
 	PartitionMember Kind = "partition-member" // from its peers; clients still reach it
 	LoseQuorum      Kind = "lose-quorum"      // two members are killed, and restarted
+	SlowDisk        Kind = "slow-disk"        // each fdatasync of one member, or of all, takes longer
 
 	CutLink      Kind = "cut-link"      // like the other faults of a link: to every member, or to one
 	DelayLink    Kind = "delay-link"    // by up to a quarter of a lease
@@ -51,6 +52,7 @@ func Mixed(pauseEvery time.Duration) []Lane {
 		{Kinds: []Kind{KillMember, FreezeMember, FreezeLeader, PartitionMember, LoseQuorum}, Gap: 5 * time.Second},
 		{Kinds: []Kind{CutLink, DelayLink, FadeLink, LoseReplies, HoldRequests}, Gap: time.Second},
 		{Kinds: []Kind{DeleteRecord, DeleteRecord, Compact}, Gap: 3 * time.Second},
+		{Kinds: []Kind{SlowDisk}, Gap: 10 * time.Second},
 	}
 	if pauseEvery == 0 {
 		return append(lanes, Lane{Kinds: []Kind{KillWorker, FreezeWorker}, Gap: 5 * time.Second})
@@ -112,6 +114,8 @@ func (k Kind) length(rng *rand.Rand, ttl time.Duration) time.Duration {
 		return between(rng, 12500*time.Millisecond, 15*time.Second)
 	case KillMember, FreezeMember, PartitionMember, LoseQuorum:
 		return between(rng, time.Second, 6*time.Second)
+	case SlowDisk:
+		return between(rng, 3*time.Second, 12*time.Second)
 	case FadeLink:
 		return 2*ttl + time.Second
 	default: // a link's fault, which a lock may or may not outlive

@@ -17,7 +17,7 @@ func TestSeedFixesTheSchedule(t *testing.T) {
 }
 
 func TestThreeMinutesHoldEveryKindOneAtATimePerLane(t *testing.T) {
-	const kinds = 14
+	const kinds = 15
 	for seed := range uint64(50) {
 		seen := map[Kind]bool{}
 		for _, lane := range New(seed, Mixed(0), 3*time.Minute, ttl) {

@@ -28,6 +28,10 @@ func main() {
 	flag.StringVar(&cfg.Name, "name", "", "this process's name in the history")
 	flag.DurationVar(&cfg.TTL, "ttl", 0, "of the leases")
 	flag.Uint64Var(&cfg.Seed, "seed", 0, "of the workload")
+	flag.BoolVar(&cfg.ShareLeases, "share-leases", false, "set Config.ShareLeases")
+	etcd := clientv3.Config{Logger: zap.NewNop(), DialTimeout: time.Second}
+	flag.StringVar(&etcd.Username, "user", "", "in etcd, if it has passwords")
+	flag.StringVar(&etcd.Password, "password", "", "the user's")
 	url := flag.String("resource", "", "the resource's URL")
 	dir := flag.String("dir", "", "the folder of the history")
 	endpoints := flag.String("endpoints", "", "etcd's URLs, with commas between")
@@ -37,21 +41,17 @@ func main() {
 	cfg.Resource = resource.Remote(*url)
 	cfg.Log, err = history.Create(*dir, cfg.Name)
 	must(err)
-	cfg.Etcd, err = clientv3.New(clientv3.Config{
-		Endpoints: strings.Split(*endpoints, ","), DialOptions: workload.Tap(cfg.Log), Logger: zap.NewNop(),
-	})
-	must(err)
+	etcd.Endpoints, etcd.DialOptions = strings.Split(*endpoints, ","), workload.Tap(cfg.Log)
+	// With a password, New logs in, which fails during many faults.
+	for cfg.Etcd, err = clientv3.New(etcd); err != nil; cfg.Etcd, err = clientv3.New(etcd) {
+		log.Print(err)
+		time.Sleep(100 * time.Millisecond)
+	}
 	work(cfg, bufio.NewReader(os.Stdin))
 	checkGoroutines(cfg)
 }
 
 func work(cfg workload.Config, input *bufio.Reader) {
-	alive, stopPulse := context.WithCancel(context.Background())
-	defer stopPulse()
-	var p pulse
-	go p.run(alive)
-	cfg.Steady = p.running
-
 	w, err := workload.New(cfg)
 	must(err)
 	working, stopWork := context.WithCancel(context.Background())

@@ -2,8 +2,8 @@ package workload
 
 import (
 	"context"
-	"errors"
 	"math/rand/v2"
+	"sync"
 	"time"
 
 	"github.com/etcdlock/etcdlock"
@@ -15,64 +15,162 @@ type actor struct {
 	*Worker
 	rng      *rand.Rand
 	names    []string
-	listed   bool
 	finished history.Grant // the latest that it has tried to release
 }
 
-// run takes a turn on each tick. A worker's actors tick together, which gives the Client requests to combine.
+// run takes a turn on each tick. A worker's actors tick together, which gives the Client requests to batch.
 func (a *actor) run(ctx context.Context, start time.Time) {
 	const tick = 500 * time.Millisecond
 	for sleep(ctx, tick-time.Since(start)%tick) {
-		client := a.client.Load()
-		switch n := a.rng.IntN(20); {
-		case n < 4:
-			a.hold(a.try(client, a.patience()))
-		case n < 6: // The first leaves a spare lease, so the second gives up on its grant, with the third on its heels.
-			a.hold(a.try(client, a.patience()))
-			a.hold(a.try(client, between(a.rng, 300*time.Microsecond, 3*time.Millisecond)))
-			a.hold(a.try(client, a.patience()))
-		case n < 9:
-			a.hold(a.acquire(history.OpAcquire, client.Acquire, a.patience()))
-		case n < 12:
-			a.do(client)
-		case n < 14:
-			a.detach(client, a.try(client, a.patience()))
-		case n < 16:
-			g, ok, err := a.resource.Take()
-			if a.fine(err) && ok {
-				a.holdGrant(client, g, time.Time{})
-			}
-		case n == 16 && (!a.listed || a.rng.IntN(4) == 0): // it reads every shard, so seldom after the first
-			a.list(client)
-		case n < 18:
-			a.inspect(client)
-		case a.finished.Token == 0:
-		case n < 19: // by now the name may well have a new holder, with the same identity
-			a.release(client, a.finished)
-		default:
-			a.renew(client, a.finished)
-		}
+		a.turn(a.client.Load())
 	}
 }
 
-// stay holds one lock after another for several leases each. Only a lease that spans the whole of a leader's freeze is
+func (a *actor) turn(c *client) {
+	switch n := a.rng.IntN(28); {
+	case n < 3:
+		a.hold(c, a.acquire(c, a.wish(history.OpTryAcquire, 1)))
+	case n < 5: // The first gives up with its grant in flight, and the second is on its heels.
+		hurried := a.wish(history.OpTryAcquire, 1)
+		hurried.timeout = between(a.rng, 300*time.Microsecond, 3*time.Millisecond)
+		a.hold(c, a.acquire(c, hurried))
+		a.hold(c, a.acquire(c, a.wish(history.OpTryAcquire, 1)))
+	case n < 7:
+		a.hold(c, a.acquire(c, a.wish(history.OpAcquire, 1)))
+	case n < 9:
+		a.do(c, a.wish(history.OpDo, 1))
+	case n < 12:
+		a.do(c, a.wish(history.OpDoAll, 2+a.rng.IntN(2)))
+	case n < 15:
+		a.do(c, a.wish(history.OpDoAny, 2+a.rng.IntN(3)))
+	case n < 16:
+		a.twins(c)
+	case n < 17:
+		a.crowd(c)
+	case n < 19:
+		w := a.wish(history.OpTryAcquire, 1)
+		w.MinHold = 0 // which rules Detach out
+		a.detach(c, a.acquire(c, w))
+	case n < 21:
+		if g, ok, err := a.resource.Take(); a.fine(err) && ok {
+			a.holdGrant(c, g, time.Time{})
+		}
+	case n < 22:
+		a.list(c)
+	case n < 25:
+		a.inspect(c)
+	case a.finished.Token == 0:
+	case n < 26: // by now the name may well have a new holder, with the same identity
+		a.release(c, a.finished)
+	case n < 27:
+		a.renew(c, a.finished)
+	default:
+		a.compare(c, a.finished)
+	}
+}
+
+// twins asks twice at once for one name, as one holder. On a shared lease the two records would look the same.
+func (a *actor) twins(c *client) {
+	first, second := a.anyWish(), a.anyWish()
+	first.Grant.Holder, second.Grant.Holder, second.Names[0] = sharedHolder, sharedHolder, first.Names[0]
+	a.together(c, first, second)
+}
+
+// crowd asks for more locks at once than a Client has shared leases, with some twins among them.
+func (a *actor) crowd(c *client) {
+	quiet := &actor{Worker: a.Worker, rng: a.rng, names: quietNames()}
+	wishes := []wish{a.anyWish()}
+	for range 7 {
+		wishes = append(wishes, quiet.anyWish())
+	}
+	a.together(c, wishes...)
+}
+
+func (a *actor) together(c *client, wishes ...wish) {
+	var all sync.WaitGroup
+	for _, w := range wishes {
+		one := &actor{Worker: a.Worker, rng: rand.New(rand.NewPCG(a.rng.Uint64(), 0))}
+		all.Go(func() {
+			if w.Op == history.OpTryAcquire {
+				one.hold(c, one.acquire(c, w))
+			} else {
+				one.do(c, w)
+			}
+		})
+	}
+	all.Wait()
+}
+
+func (a *actor) anyWish() wish {
+	ops := []history.Op{history.OpTryAcquire, history.OpDo, history.OpDoAll, history.OpDoAny}
+	i := a.rng.IntN(len(ops))
+	return a.wish(ops[i], 1+i/2)
+}
+
+// stay holds one lock after another for several leases each. Only a lock that spans the whole of a leader's freeze is
 // one that the leader can end early, and those of run are too short.
 func (a *actor) stay(ctx context.Context) {
 	for sleep(ctx, time.Second) {
-		lock := a.acquire(history.OpAcquire, a.client.Load().Acquire, a.patience())
+		c := a.client.Load()
+		lock := a.acquire(c, a.wish(history.OpAcquire, 1))
 		if lock == nil {
 			continue
 		}
 		held, cancel := context.WithCancel(lock.Context())
 		stop := context.AfterFunc(ctx, cancel)
-		a.holdFor(lock, pause{between(a.rng, 3*a.cfg.TTL, 9*a.cfg.TTL), held.Done()})
+		a.holdFor(c, lock, pause{between(a.rng, 3*a.cfg.TTL, 9*a.cfg.TTL), held.Done()})
 		stop()
 		cancel()
 	}
 }
 
-// patience returns how long a call may take. One in six is so short that it often ends with a request in flight.
-func (a *actor) patience() time.Duration {
+// A wish is an acquisition to be made: its Call event, and how long it may take.
+type wish struct {
+	history.Event
+	timeout time.Duration
+}
+
+// wish draws some names, which may repeat, and options.
+func (a *actor) wish(op history.Op, names int) wish {
+	w := wish{history.Event{Op: op, Grant: history.Grant{Holder: sharedHolder}}, a.timeout()}
+	w.Shared = a.cfg.ShareLeases || op != history.OpTryAcquire && op != history.OpAcquire
+	for range names {
+		w.Names = append(w.Names, a.pickName())
+	}
+	if a.rng.IntN(3) > 0 {
+		w.Grant.Holder = a.newID()
+	}
+	if a.rng.IntN(3) == 0 {
+		w.Note = "for " + a.newID()
+	}
+	if a.rng.IntN(12) == 0 {
+		w.MinHold = between(a.rng, 100*time.Millisecond, 1500*time.Millisecond)
+	}
+	if op != history.OpTryAcquire && a.rng.IntN(4) == 0 {
+		w.MaxWait = new(max(0, between(a.rng, -300*time.Millisecond, time.Second)))
+	}
+	return w
+}
+
+func (w wish) options() []etcdlock.Option {
+	var opts []etcdlock.Option
+	if w.Grant.Holder != sharedHolder {
+		opts = append(opts, etcdlock.WithHolder(w.Grant.Holder))
+	}
+	if w.Note != "" {
+		opts = append(opts, etcdlock.WithNote(w.Note))
+	}
+	if w.MinHold > 0 {
+		opts = append(opts, etcdlock.WithMinHold(w.MinHold))
+	}
+	if w.MaxWait != nil {
+		opts = append(opts, etcdlock.WithMaxWait(*w.MaxWait))
+	}
+	return opts
+}
+
+// timeout returns how long a call may take. One in six is so short that it often ends with a request in flight.
+func (a *actor) timeout() time.Duration {
 	if a.rng.IntN(6) == 0 {
 		return 200 * time.Microsecond << a.rng.IntN(8)
 	}
@@ -80,169 +178,7 @@ func (a *actor) patience() time.Duration {
 }
 
 func (a *actor) context() (context.Context, context.CancelFunc) {
-	return context.WithTimeout(context.Background(), a.patience())
+	return context.WithTimeout(context.Background(), a.timeout())
 }
 
 func (a *actor) pickName() string { return a.names[a.rng.IntN(len(a.names))] }
-
-func (a *actor) wish() (history.Grant, []etcdlock.Option) {
-	if a.rng.IntN(3) == 0 {
-		return history.Grant{Name: a.pickName(), Holder: sharedHolder}, nil
-	}
-	g := history.Grant{Name: a.pickName(), Holder: a.newID()}
-	return g, []etcdlock.Option{etcdlock.WithHolder(g.Holder)}
-}
-
-type acquireFunc func(context.Context, string, ...etcdlock.Option) (*etcdlock.Lock, error)
-
-// acquire returns nil if it got no lock.
-func (a *actor) acquire(op history.Op, f acquireFunc, patience time.Duration) *etcdlock.Lock {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
-	g, opts := a.wish()
-	c := a.call(ctx, op, g)
-	lock, err := f(ctx, g.Name, opts...)
-	if err == nil {
-		c.ret.Grant = history.Grant(lock.Grant())
-	}
-	c.end(err)
-	return lock
-}
-
-func (a *actor) try(client *etcdlock.Client, patience time.Duration) *etcdlock.Lock {
-	return a.acquire(history.OpTryAcquire, client.TryAcquire, patience)
-}
-
-func (a *actor) hold(lock *etcdlock.Lock) {
-	if lock != nil {
-		a.holdFor(lock, a.pause())
-	}
-}
-
-func (a *actor) holdFor(lock *etcdlock.Lock, p pause) {
-	g, lost := history.Grant(lock.Grant()), false
-	a.update(g, p, func() {
-		asked := a.log.Now()
-		if lock.Err() != nil {
-			lost = true
-			return
-		}
-		if lost {
-			a.bugf("%v is held again after its loss", g)
-		}
-		a.log.Add(history.Event{Kind: history.Belief, Grant: g, Start: asked, Until: a.log.TimeOf(lock.ValidUntil())})
-	})
-	a.releaseLock(lock)
-}
-
-func (a *actor) releaseLock(lock *etcdlock.Lock) {
-	ctx, cancel := a.context()
-	defer cancel()
-	a.finished = history.Grant(lock.Grant())
-	lost := errors.Is(lock.Err(), etcdlock.ErrLost)
-	if a.call(ctx, history.OpRelease, a.finished).end(lock.Release(ctx)) && lost {
-		a.bugf("Release kept quiet about the loss of %v", a.finished)
-	}
-}
-
-func (a *actor) do(client *etcdlock.Client) {
-	ctx, cancel := context.WithCancel(context.Background())
-	defer cancel()
-	giveUp := time.AfterFunc(a.patience(), cancel)
-	g, opts := a.wish()
-	c := a.call(ctx, history.OpDo, g)
-	lost := false
-	err := client.Do(ctx, g.Name, func(held context.Context, token etcdlock.Token) error {
-		giveUp.Stop()
-		g.Token = token
-		c.ret.Grant = g
-		c.end(nil)
-		a.update(g, a.pause(), func() {
-			if asked := a.log.Now(); (a.cfg.Steady == nil || a.cfg.Steady()) && held.Err() == nil {
-				a.log.Add(history.Event{Kind: history.Belief, Grant: g, Start: asked})
-			}
-		})
-		lost, a.finished = errors.Is(context.Cause(held), etcdlock.ErrLost), g
-		c = a.call(ctx, history.OpDoEnd, g)
-		return nil
-	}, opts...)
-	if c.end(err) && lost {
-		a.bugf("Do kept quiet about the loss of %v", g)
-	}
-}
-
-// detach hands half of its grants on, to whichever worker takes them.
-func (a *actor) detach(client *etcdlock.Client, lock *etcdlock.Lock) {
-	if lock == nil {
-		return
-	}
-	g := history.Grant(lock.Grant())
-	c := a.call(context.Background(), history.OpDetach, g)
-	validUntil, err := lock.Detach()
-	if !c.end(err) {
-		a.releaseLock(lock)
-		return
-	}
-	if a.rng.IntN(2) == 0 {
-		taken, err := a.resource.Offer(g)
-		if a.fine(err) && taken {
-			return
-		}
-	}
-	a.holdGrant(client, g, validUntil)
-}
-
-func (a *actor) holdGrant(client *etcdlock.Client, g history.Grant, validUntil time.Time) {
-	a.update(g, a.pause(), func() {
-		if time.Until(validUntil) < a.cfg.TTL*4/5 {
-			if until, ok := a.renew(client, g); ok {
-				validUntil = until
-			}
-		}
-		if asked := a.log.Now(); time.Now().Before(validUntil) {
-			a.log.Add(history.Event{
-				Kind: history.Belief, Op: history.OpDetach, Grant: g, Start: asked, Until: a.log.TimeOf(validUntil),
-			})
-		}
-	})
-	a.finished = g
-	a.release(client, g)
-}
-
-func (a *actor) renew(client *etcdlock.Client, g history.Grant) (validUntil time.Time, ok bool) {
-	ctx, cancel := a.context()
-	defer cancel()
-	c := a.call(ctx, history.OpRenew, g)
-	validUntil, err := client.Renew(ctx, etcdlock.Grant(g))
-	return validUntil, c.end(err)
-}
-
-func (a *actor) release(client *etcdlock.Client, g history.Grant) {
-	ctx, cancel := a.context()
-	defer cancel()
-	a.call(ctx, history.OpReleaseGrant, g).end(client.Release(ctx, etcdlock.Grant(g)))
-}
-
-func (a *actor) inspect(client *etcdlock.Client) {
-	ctx, cancel := a.context()
-	defer cancel()
-	name := a.pickName()
-	c := a.call(ctx, history.OpInspect, history.Grant{Name: name})
-	record, err := client.Inspect(ctx, name)
-	c.ret.Grant = history.Grant(record.Grant)
-	c.end(err)
-}
-
-func (a *actor) list(client *etcdlock.Client) {
-	ctx, cancel := a.context()
-	defer cancel()
-	c := a.call(ctx, history.OpList, history.Grant{})
-	for g, err := range client.List(ctx) {
-		if err != nil {
-			c.end(err)
-			return
-		}
-		c.ret.Listed = append(c.ret.Listed, history.Grant(g))
-	}
-	a.listed = c.end(nil)
-}

@@ -17,20 +17,23 @@ type call struct {
 }
 
 func (w *Worker) call(ctx context.Context, op history.Op, g history.Grant) *call {
-	id := w.newID()
-	w.log.Add(history.Event{Kind: history.Call, ID: id, Op: op, Grant: g})
-	return &call{w, ctx, op, history.Event{Kind: history.Return, ID: id, Op: op}}
+	return w.begin(ctx, history.Event{Op: op, Grant: g})
+}
+
+func (w *Worker) begin(ctx context.Context, e history.Event) *call {
+	e.Kind, e.ID = history.Call, w.newID()
+	w.log.Add(e)
+	return &call{w, ctx, e.Op, history.Event{Kind: history.Return, ID: e.ID, Op: e.Op}}
 }
 
 // end records the result, and reports whether the call succeeded.
 func (c *call) end(err error) bool {
 	held, refused := errors.AsType[*etcdlock.HeldError](err)
-	outOfTime := errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
-	c.ret.Outcome = history.Unknown
+	c.ret.Outcome, c.ret.Cancelled = history.Unknown, c.ctx.Err() != nil || errors.Is(err, etcdlock.ErrClosed)
 	switch {
 	case err == nil:
 		c.ret.Outcome = history.OK
-	case outOfTime && c.ctx.Err() == nil:
+	case outOfTime(err) && c.ctx.Err() == nil:
 		c.w.bugf("%s failed with a context's error, though its own had not ended: %v", c.op, err)
 	case refused && c.op.Acquires():
 		c.ret.Outcome = history.Held
@@ -39,7 +42,7 @@ func (c *call) end(err error) bool {
 		c.ret.Outcome = history.Free
 	case errors.Is(err, etcdlock.ErrLost) && !c.op.Acquires():
 		c.ret.Outcome = history.Lost
-	case outOfTime, errors.Is(err, etcdlock.ErrUnavailable), errors.Is(err, etcdlock.ErrClosed):
+	case outOfTime(err), errors.Is(err, etcdlock.ErrUnavailable), errors.Is(err, etcdlock.ErrClosed):
 	default:
 		c.w.bugf("%s failed with an error that no fault here should cause: %v", c.op, err)
 	}
@@ -48,4 +51,8 @@ func (c *call) end(err error) bool {
 	}
 	c.w.log.Add(c.ret)
 	return err == nil
+}
+
+func outOfTime(err error) bool {
+	return errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
 }

@@ -2,21 +2,32 @@ package workload
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"path"
 	"sync"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 
 	"github.com/etcdlock/etcdlock/testbed/campaign/history"
+	"github.com/etcdlock/etcdlock/testbed/campaign/observer"
 )
 
-type tap struct{ log *history.Log }
+// slow is above the time that a healthy etcd takes over a request, and below that after which the library hedges.
+const slow = 250 * time.Millisecond
+
+type tap struct {
+	log       *history.Log
+	firstSent *sync.Map // of each lease's grant, by ID
+}
 
 // Tap returns the options for a worker's etcd client. They write down, from beneath the library, what it asked of etcd
 // and what etcd promised. A request is in the history before it is sent, and a reply before the library sees it.
 func Tap(log *history.Log) []grpc.DialOption {
-	t := tap{log}
+	t := tap{log, &sync.Map{}}
 	return []grpc.DialOption{grpc.WithChainUnaryInterceptor(t.unary), grpc.WithChainStreamInterceptor(t.stream)}
 }
 
@@ -27,20 +38,61 @@ func (t tap) unary(ctx context.Context, method string, req, reply any, cc *grpc.
 		t.log.Add(history.Event{Kind: history.Revoke, Lease: revoke.ID})
 	}
 	sent := t.log.Now()
+	if grant, ok := req.(*pb.LeaseGrantRequest); ok {
+		t.firstSent.LoadOrStore(grant.ID, sent)
+	}
 	err := invoke(ctx, method, req, reply, cc, opts...)
-	switch reply := reply.(type) {
-	case *pb.LeaseGrantResponse:
-		if err == nil {
-			t.log.Add(history.Event{Kind: history.Promise, Start: sent, Lease: reply.ID, TTL: seconds(reply.TTL)})
-		}
-	case *pb.TxnResponse:
-		if err != nil {
-			t.log.Add(history.Event{Kind: history.FailedTxn, Start: sent, Detail: err.Error()})
-		} else if len(reply.Responses) > 1 && reply.Responses[1].GetResponseTxn() != nil {
-			t.log.Add(history.Event{Kind: history.Combined, Revision: reply.Header.Revision})
-		}
+	if t.log.Now().Sub(sent) > slow || err != nil && ctx.Err() == nil {
+		t.log.Add(history.Event{Kind: history.Trouble, Start: sent, Detail: fmt.Sprint(path.Base(method), ": ", err)})
+	}
+	switch req := req.(type) {
+	case *pb.LeaseGrantRequest:
+		t.leaseGrant(sent, req, reply.(*pb.LeaseGrantResponse), err)
+	case *pb.TxnRequest:
+		t.txn(sent, req, reply.(*pb.TxnResponse), err)
 	}
 	return err
+}
+
+func (t tap) leaseGrant(sent history.Time, req *pb.LeaseGrantRequest, reply *pb.LeaseGrantResponse, err error) {
+	switch {
+	case err == nil:
+		t.log.Add(history.Event{Kind: history.Promise, Start: sent, Lease: reply.ID, TTL: seconds(reply.TTL)})
+	case errors.Is(rpctypes.Error(err), rpctypes.ErrLeaseExist): // an earlier attempt made it
+		first, _ := t.firstSent.Load(req.ID)
+		t.log.Add(history.Event{Kind: history.Promise, Start: first.(history.Time), Lease: req.ID, TTL: seconds(req.TTL)})
+	}
+}
+
+func (t tap) txn(sent history.Time, req *pb.TxnRequest, reply *pb.TxnResponse, err error) {
+	if err != nil {
+		t.log.Add(history.Event{Kind: history.FailedTxn, Start: sent, Detail: err.Error()})
+		t.attempts(history.Event{Start: sent, Outcome: history.Unknown}, req, nil)
+		return
+	}
+	if len(reply.Responses) > 1 && reply.Responses[1].GetResponseTxn() != nil {
+		t.log.Add(history.Event{Kind: history.Batch, Revision: reply.Header.Revision})
+	}
+	t.attempts(history.Event{Start: sent, Revision: reply.Header.Revision}, req, reply)
+}
+
+// attempts writes down each record that a transaction would put.
+func (t tap) attempts(e history.Event, req *pb.TxnRequest, reply *pb.TxnResponse) {
+	if !reply.GetSucceeded() {
+		e.Revision, reply = 0, nil
+	}
+	for i, op := range req.GetSuccess() {
+		if nested := op.GetRequestTxn(); nested != nil && reply != nil {
+			t.attempts(e, nested, reply.Responses[i].GetResponseTxn())
+		} else if nested != nil {
+			t.attempts(e, nested, nil)
+		}
+		put := op.GetRequestPut()
+		if name, ok := observer.RecordName(put.GetKey()); ok {
+			e.Kind, e.Lease, e.Grant = history.Attempt, put.Lease, history.Grant{Name: name, Holder: string(put.Value)}
+			t.log.Add(e)
+		}
+	}
 }
 
 func (t tap) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string,

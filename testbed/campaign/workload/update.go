@@ -12,11 +12,12 @@ type pause struct {
 	cut    <-chan struct{} // if not nil, ends it early
 }
 
-// update reads, pauses and writes back, and calls sample all through the pause. It writes even when the lock is known
-// to be lost: a pause could come just after any check, so that is the case which the fence must stand.
-func (a *actor) update(g history.Grant, p pause, sample func()) {
+// update reads, pauses and writes back, and calls sample all through the pause. Under several grants it is also a
+// transfer, from the first account to the last. It writes even when the lock is known to be lost: a pause could come
+// just after any check, so that is the case which the fence must stand.
+func (a *actor) update(p pause, sample func(), grants ...history.Grant) {
 	const sampleEvery = 50 * time.Millisecond
-	parent, ok, err := a.resource.Read(g)
+	values, ok, err := a.resource.Read(grants)
 	if !a.fine(err) || !ok {
 		return
 	}
@@ -28,10 +29,13 @@ func (a *actor) update(g history.Grant, p pause, sample func()) {
 			end = time.Now()
 		}
 	}
-	id := a.newID()
-	ok, err = a.resource.Write(g, id, parent)
-	if a.fine(err) && ok {
-		a.log.Add(history.Event{Kind: history.Acked, ID: id, Grant: g})
+	id, amount := a.newID(), 1+a.rng.Int64N(1000)
+	values[0].Balance -= amount
+	values[len(values)-1].Balance += amount
+	if ok, err = a.resource.Write(grants, id, values); a.fine(err) && ok {
+		for _, g := range grants {
+			a.log.Add(history.Event{Kind: history.Acked, ID: id, Grant: g})
+		}
 	}
 }
 

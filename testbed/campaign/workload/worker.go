@@ -24,6 +24,8 @@ const sharedHolder = "anyone"
 // BusyNames returns the locks that change hands often. Faults aim at their holders only, so that some other holds last.
 func BusyNames() []string { return numbered("lock-", 8) }
 
+func quietNames() []string { return numbered("quiet-", 24) }
+
 func slowNames() []string { return numbered("slow-", 3) }
 
 func numbered(prefix string, n int) []string {
@@ -42,8 +44,8 @@ type Config struct {
 	Log      *history.Log
 	Etcd     *clientv3.Client // dialled with [Tap] on the same Log
 	Resource resource.Transport
-	// Steady, if set, reports whether the process has been running long enough for overdue timers to have fired.
-	Steady func() bool
+	// ShareLeases is the Client's. A run needs workers of both kinds.
+	ShareLeases bool
 }
 
 // A Worker is one user of the library, with one Client at a time.
@@ -51,18 +53,24 @@ type Worker struct {
 	cfg      Config
 	log      *history.Log
 	resource resource.Client
-	client   atomic.Pointer[etcdlock.Client]
+	client   atomic.Pointer[client]
+	clients  []*client // all that it has had
 	ids      atomic.Int64
+}
+
+type client struct {
+	*etcdlock.Client
+	granted atomic.Int64 // names, of the acquisitions that returned a lock or started their work
 }
 
 // New opens a Worker's Client.
 func New(cfg Config) (*Worker, error) {
 	w := &Worker{cfg: cfg, log: cfg.Log, resource: resource.Client{Transport: cfg.Resource, Worker: cfg.Name}}
-	client, err := w.newClient()
+	c, err := w.newClient()
 	if err != nil {
 		return nil, err
 	}
-	w.client.Store(client)
+	w.client.Store(c)
 	return w, nil
 }
 
@@ -78,27 +86,42 @@ func (w *Worker) Run(ctx context.Context) {
 	}
 	work.Go(func() { (&actor{Worker: w, rng: rng(actors), names: slowNames()}).stay(ctx) })
 	work.Go(func() { w.replaceClients(ctx, rng(actors+1)) })
+	work.Go(func() {
+		(&actor{Worker: w, rng: rng(actors + 2), names: append(BusyNames(), slowNames()...)}).follow(ctx)
+	})
 	work.Wait()
+	for _, c := range w.clients {
+		if s := c.Stats(); s.Held != 0 || s.Waiting != 0 || s.LongestHold != 0 || s.Granted != c.granted.Load() {
+			w.bugf("after %d grants, the Stats of an idle Client are %+v", c.granted.Load(), s)
+		}
+	}
 }
 
 // Close closes the Client, after Run has returned.
 func (w *Worker) Close() { w.close(w.client.Load()) }
 
-func (w *Worker) newClient() (*etcdlock.Client, error) {
-	return etcdlock.New(w.cfg.Etcd, etcdlock.Config{Holder: sharedHolder, TTL: w.cfg.TTL})
+func (w *Worker) newClient() (*client, error) {
+	locks, err := etcdlock.New(w.cfg.Etcd,
+		etcdlock.Config{Holder: sharedHolder, TTL: w.cfg.TTL, ShareLeases: w.cfg.ShareLeases})
+	if err != nil {
+		return nil, err
+	}
+	c := &client{Client: locks}
+	w.clients = append(w.clients, c)
+	return c, nil
 }
 
 // replaceClients closes the Client now and then, under whatever it is doing.
 func (w *Worker) replaceClients(ctx context.Context, rng *rand.Rand) {
 	for sleep(ctx, between(rng, 2*w.cfg.TTL, 12*w.cfg.TTL)) {
-		if client, err := w.newClient(); w.fine(err) {
-			w.close(w.client.Swap(client))
+		if c, err := w.newClient(); w.fine(err) {
+			w.close(w.client.Swap(c))
 		}
 	}
 }
 
-func (w *Worker) close(client *etcdlock.Client) {
-	w.call(context.Background(), history.OpClose, history.Grant{}).end(client.Close())
+func (w *Worker) close(c *client) {
+	w.call(context.Background(), history.OpClose, history.Grant{}).end(c.Close())
 }
 
 func (w *Worker) newID() string { return fmt.Sprintf("%s-%d", w.cfg.Name, w.ids.Add(1)) }

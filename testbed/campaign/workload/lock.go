@@ -1,0 +1,121 @@
+package workload
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/testbed/campaign/history"
+)
+
+// acquire returns nil if it got no lock.
+func (a *actor) acquire(c *client, w wish) *etcdlock.Lock {
+	ctx, cancel := context.WithTimeout(context.Background(), w.timeout)
+	defer cancel()
+	acquire := c.Acquire
+	if w.Op == history.OpTryAcquire {
+		acquire = c.TryAcquire
+	}
+	call := a.begin(ctx, w.Event)
+	lock, err := acquire(ctx, w.Names[0], w.options()...)
+	if err == nil {
+		call.ret.Grant = history.Grant(lock.Grant())
+		c.granted.Add(1)
+	}
+	call.end(err)
+	return lock
+}
+
+func (a *actor) hold(c *client, lock *etcdlock.Lock) {
+	if lock != nil {
+		a.holdFor(c, lock, a.pause())
+	}
+}
+
+func (a *actor) holdFor(c *client, lock *etcdlock.Lock, p pause) {
+	g, lost, since := history.Grant(lock.Grant()), false, time.Now()
+	a.update(p, func() {
+		asked, held, stats := a.log.Now(), time.Since(since), c.Stats()
+		if lock.Err() != nil {
+			lost = true
+			return
+		}
+		if lost {
+			a.bugf("%v is held again after its loss", g)
+		}
+		if stats.Held < 1 || stats.Leases < 1 || stats.LongestHold < held {
+			a.bugf("%v had been held for %v, and Stats were %+v", g, held, stats)
+		}
+		a.log.Add(history.Event{Kind: history.Belief, Grant: g, Start: asked, Until: a.log.TimeOf(lock.ValidUntil())})
+	}, g)
+	a.releaseLock(lock)
+}
+
+func (a *actor) releaseLock(lock *etcdlock.Lock) {
+	ctx, cancel := a.context()
+	defer cancel()
+	a.finished = history.Grant(lock.Grant())
+	lost := errors.Is(lock.Err(), etcdlock.ErrLost)
+	if a.call(ctx, history.OpRelease, a.finished).end(lock.Release(ctx)) && lost {
+		a.bugf("Release kept quiet about the loss of %v", a.finished)
+	}
+}
+
+// detach hands half of its grants on, to whichever worker takes them.
+func (a *actor) detach(c *client, lock *etcdlock.Lock) {
+	if lock == nil {
+		return
+	}
+	g := history.Grant(lock.Grant())
+	if a.cfg.ShareLeases {
+		if _, err := lock.Detach(); !errors.Is(err, etcdlock.ErrInvalid) && (err == nil || lock.Err() == nil) {
+			a.bugf("Detach of %v on a shared lease returned %v", g, err)
+		}
+		a.hold(c, lock)
+		return
+	}
+	call := a.call(context.Background(), history.OpDetach, g)
+	validUntil, err := lock.Detach()
+	if !call.end(err) {
+		a.releaseLock(lock)
+		return
+	}
+	if a.rng.IntN(2) == 0 {
+		if taken, err := a.resource.Offer(g); a.fine(err) && taken {
+			return
+		}
+	}
+	a.holdGrant(c, g, validUntil)
+}
+
+func (a *actor) holdGrant(c *client, g history.Grant, validUntil time.Time) {
+	a.update(a.pause(), func() {
+		if time.Until(validUntil) < a.cfg.TTL*4/5 {
+			if until, ok := a.renew(c, g); ok {
+				validUntil = until
+			}
+		}
+		if asked := a.log.Now(); time.Now().Before(validUntil) {
+			a.log.Add(history.Event{
+				Kind: history.Belief, Op: history.OpDetach, Grant: g, Start: asked, Until: a.log.TimeOf(validUntil),
+			})
+		}
+	}, g)
+	a.finished = g
+	a.release(c, g)
+}
+
+func (a *actor) renew(c *client, g history.Grant) (validUntil time.Time, ok bool) {
+	ctx, cancel := a.context()
+	defer cancel()
+	call := a.call(ctx, history.OpRenew, g)
+	validUntil, err := c.Renew(ctx, etcdlock.Grant(g))
+	return validUntil, call.end(err)
+}
+
+func (a *actor) release(c *client, g history.Grant) {
+	ctx, cancel := a.context()
+	defer cancel()
+	a.call(ctx, history.OpReleaseGrant, g).end(c.Release(ctx, etcdlock.Grant(g)))
+}
