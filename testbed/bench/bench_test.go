@@ -39,6 +39,9 @@ func TestEachPartRunsAndReports(t *testing.T) {
 		want    []string
 	}{
 		{"-rounds 1 -round 50ms -rows cycle1|refuse64same|hot2", nil, []string{"Raw put", "one name", "2 clients, Mutex"}},
+		{"-rounds 2 -round 50ms -rows again|transfer|slots8|far|busy2", nil, []string{
+			`again \| \d`, `Transfers, 64 callers, Mutex \| \d`, `8 clients, etcdlock \| \d`, "too short", "names, Mutex",
+		}},
 		{"hold -locks 20 -periods 1 -ttl 3s", nil, []string{`\| 20 \| 0 \|.* [1-9][\d.]* s \|\n`}},
 		{"hold -by do -locks 20 -periods 1 -ttl 3s", nil, []string{"by do", `\| 20 \| 0 \|`}},
 		{"fleet -rows rare -gap 100ms", nil, []string{`rare-mutex \| 1 \|`, `rare-do \| 1 \|.*\| 0 \| met`}},
@@ -95,7 +98,9 @@ func TestALockThatExcludesNobodyIsCaught(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer e.cluster.Close()
-	for name, work := range map[string]workload{"hot": hot, "refusals": refusals(1)} {
+	for name, work := range map[string]workload{
+		"hot": hot, "refusals": refusals(1), "transfers": transfers(2), "slots": slots, "busy": busyNames, "far": farRival,
+	} {
 		if _, err := e.measure(t.Context(), raw, work, 8, time.Minute); !errors.Is(err, errTwoHolders) {
 			t.Errorf("%s: got %v", name, err)
 		}
@@ -108,29 +113,37 @@ func TestTheTableAddsUp(t *testing.T) {
 	for ms := 200; ms > 0; ms-- {
 		latencies = append(latencies, time.Duration(ms)*time.Millisecond)
 	}
-	rows := []row{{title: "a<b", n: 2, goal: 4, shareGoal: 0.5, outcomes: map[side]series{
+	outcomes := map[side]series{
 		ours: {
 			{seconds: 1, steps: []int{100, 900}, handovers: 200, entries: 3000, latencies: latencies[:150]},
-			{seconds: 1, steps: []int{4000, 4000}, handovers: 4300, entries: 30000},
+			{seconds: 1, steps: []int{4000, 4000}, handovers: 4300, entries: 30000, waits: latencies},
 			{seconds: 2, steps: []int{1900, 4100}, handovers: 3000, entries: 12000, latencies: latencies[150:]},
 		},
-		mutex: {{seconds: 1, steps: []int{400, 400}}, {seconds: 1, steps: []int{600, 600}}},
-	}}}
+		mutex: {{seconds: 1, steps: []int{400, 400}, handovers: 750}, {seconds: 1, steps: []int{600, 600}, handovers: 750}},
+	}
+	rows := []row{
+		{title: "a<b", goal: 4, outcomes: outcomes},
+		{title: "job", section: jobSection, goal: 3, entriesGoal: 2, outcomes: outcomes},
+		{title: "hot", section: hotSection, shareGoal: 0.5, entriesGoal: 3, outcomes: outcomes},
+		{title: "wait", section: waitSection, waitGoal: 199 * time.Millisecond, outcomes: outcomes},
+	}
 	var out strings.Builder
-	new(table).report(&env{out: &out}, rows)
-	reportHot(&env{out: &out}, rows)
-	wantMatches(t, out.String(),
-		regexp.QuoteMeta("| 3,000 (1,000–8,000) | 1,000 (800–1,200) | 100.00 / 198.00 |"),
-		regexp.QuoteMeta("| 3.00 | 4 | **missed** |"),
-		regexp.QuoteMeta("| 2 clients, etcdlock | 3,750 | 1,875 | 3.0 | 6.0 | 0.80 | 0.20 | 0.5, **missed** |"))
+	report(&env{out: &out}, rows)
+	wantMatches(t, out.String(), pluck([]string{
+		"| 3,000 (1,000–8,000) | 1,000 (800–1,200) | 100.00 / 198.00 |",
+		"| 3.00 | 4 | **missed** |",
+		"| 3.0 | 3.00 | ratio 3, met; 2 entries, **missed** |",
+		"| hot, etcdlock | 1,875 | 200 | 3,750 | 3.00 | 3.0 | 6.0 | 0.20 | 3 entries, met; share 0.5, **missed** |",
+		"| wait, etcdlock | 4.0 s | 200 | 100 | 200 | 199ms, **missed** |",
+	}, regexp.QuoteMeta)...)
 
 	var svg struct {
 		Text []string `xml:"text"`
 	}
-	if err := xml.Unmarshal(chart(rows), &svg); err != nil {
+	if err := xml.Unmarshal(rateChart(rows), &svg); err != nil {
 		t.Fatal(err)
 	}
-	wantMatches(t, strings.Join(svg.Text, ";"), "a<b;3.00×;goal 4")
+	wantMatches(t, strings.Join(svg.Text, ";"), "a<b;3.00×;goal 4", "Hand-overs, hot;2.50×$")
 }
 
 func TestTheSoakTellsGrowthFromWarmUpAndNoise(t *testing.T) {

@@ -1,13 +1,12 @@
 // Bench measures etcdlock against real etcd processes, which it starts on loopback, and prints Markdown.
 //
-//	go run ./bench [table] [flags]   rates beside etcd's concurrency.Mutex, and the goals
+//	go run ./bench [table] [flags]   rates and waits beside etcd's concurrency.Mutex, and the goals
 //	go run ./bench hold [flags]      what holding many locks costs, and how soon they are free after a kill
 //	go run ./bench soak [flags]      whether anything grows over a day's load
 //	go run ./bench latency [flags]   latency at a given load, and the ceiling, on three members
-//	go run ./bench fleet [flags]     whether many Clients, a slow disk and faults leave etcd standing: see README.md
+//	go run ./bench fleet [flags]     whether many Clients, a slow disk and faults leave etcd standing
 //
-// Each part lists its flags for -h. A missed speed goal is printed as such. Only a fault makes the command fail: an
-// error, two holders, a lost lock, growth in the soak, or a requirement that the fleet misses.
+// Each part lists its flags for -h, and README.md has its method.
 package main
 
 import (

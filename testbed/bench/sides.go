@@ -3,6 +3,9 @@ package main
 import (
 	"context"
 	"errors"
+	"math/rand/v2"
+	"slices"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
@@ -17,6 +20,7 @@ const (
 	ours  side = "etcdlock"
 	mutex side = "Mutex"
 	raw   side = "raw"
+	try   side = "TryAcquire" // etcdlock, which never waits
 )
 
 // step is one call, or one series of calls, to be timed.
@@ -28,7 +32,7 @@ type locker func(ctx context.Context, name string, wait bool) (release step, err
 // A client is one side's user of etcd, on a connection of its own.
 type client struct {
 	etcd  *clientv3.Client
-	locks *etcdlock.Client // on our side only
+	locks *etcdlock.Client // on our sides only
 	side  side
 }
 
@@ -38,7 +42,7 @@ func connect(cfg clientv3.Config, s side) (*client, error) {
 		return nil, err
 	}
 	c := &client{etcd: etcd, side: s}
-	if s == ours {
+	if s == ours || s == try {
 		if c.locks, err = etcdlock.New(etcd, etcdlock.Config{}); err != nil {
 			etcd.Close()
 			return nil, err
@@ -61,6 +65,8 @@ func (c *client) locker(ctx context.Context) (locker, error) {
 	switch c.side {
 	case ours:
 		return c.lock, nil
+	case try:
+		return func(ctx context.Context, name string, _ bool) (step, error) { return c.lock(ctx, name, false) }, nil
 	case raw:
 		return c.put, nil
 	}
@@ -109,4 +115,48 @@ func (lock locker) cycle(ctx context.Context, name string) error {
 		return err
 	}
 	return release(ctx)
+}
+
+// A contender does whole jobs: with DoAll and DoAny on our side, and on the others as a user of single locks would.
+type contender struct {
+	lock  locker
+	locks *etcdlock.Client // on our sides only
+}
+
+// withAll runs work under all the names. Nested locks are taken in sorted order, so that they cannot deadlock.
+func (c contender) withAll(ctx context.Context, names []string, work func() error) (err error) {
+	if c.locks != nil {
+		return c.locks.DoAll(ctx, names, func(context.Context, etcdlock.Token) error { return work() })
+	}
+	for _, name := range slices.Sorted(slices.Values(names)) {
+		release, failure := c.lock(ctx, name, true)
+		if failure != nil {
+			return failure
+		}
+		defer func() { err = errors.Join(err, release(ctx)) }()
+	}
+	return work()
+}
+
+// slotPoll is how long a user of single locks sleeps when it has found every slot taken.
+const slotPoll = 10 * time.Millisecond
+
+// withAny runs work under one of the names.
+func (c contender) withAny(ctx context.Context, names []string, work func(name string) error) error {
+	if c.locks != nil {
+		return c.locks.DoAny(ctx, names, func(_ context.Context, g etcdlock.Grant) error { return work(g.Name) })
+	}
+	for {
+		for _, i := range rand.Perm(len(names)) {
+			release, err := c.lock(ctx, names[i], false)
+			if err == nil {
+				return errors.Join(work(names[i]), release(ctx))
+			} else if !errors.Is(err, etcdlock.ErrHeld) {
+				return err
+			}
+		}
+		if err := sleep(ctx, slotPoll); err != nil {
+			return err
+		}
+	}
 }

@@ -5,13 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strconv"
+	"sync"
 	"sync/atomic"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"golang.org/x/sync/errgroup"
-
-	"github.com/etcdlock/etcdlock"
 )
 
 // A turn is one side's part in one round. Callers repeat their step through a warm-up and then a timed window, with no
@@ -21,8 +20,12 @@ type turn struct {
 	side    side
 	clients []*client
 
-	timing    atomic.Bool
-	handovers atomic.Int64
+	timing, over atomic.Bool // the window
+	handovers    atomic.Int64
+	occupied     sync.Map // by name
+
+	mu    sync.Mutex
+	waits []time.Duration
 }
 
 // A workload sets up a turn, and returns the step of each of n callers.
@@ -33,11 +36,16 @@ type outcome struct {
 	seconds   float64
 	steps     []int // by caller
 	latencies []time.Duration
-	handovers float64 // grants to another client than the one before
-	entries   float64 // in etcd's raft log
+	waits     []time.Duration // for a grant, where the workload records them
+	handovers float64         // grants to another client than the one before
+	entries   float64         // in etcd's raft log
 }
 
 func (o outcome) rate() float64 { return float64(sum(o.steps)) / o.seconds }
+
+func (o outcome) handoverRate() float64 { return o.handovers / o.seconds }
+
+func (o outcome) entriesPerStep() float64 { return o.entries / float64(sum(o.steps)) }
 
 func (e *env) measure(ctx context.Context, s side, work workload, n int, window time.Duration) (outcome, error) {
 	ctx, cancel := context.WithTimeout(ctx, 2*window+patience)
@@ -60,11 +68,10 @@ func (e *env) measure(ctx context.Context, s side, work workload, n int, window 
 func (t *turn) play(ctx context.Context, steps []step, window time.Duration) (outcome, error) {
 	o := outcome{steps: make([]int, len(steps))}
 	latencies := make([][]time.Duration, len(steps))
-	var over atomic.Bool
 	group, ctx := errgroup.WithContext(ctx)
 	for i, step := range steps {
 		group.Go(func() error {
-			for !over.Load() {
+			for !t.over.Load() {
 				began := time.Now()
 				if err := step(ctx); err != nil {
 					return err
@@ -72,7 +79,7 @@ func (t *turn) play(ctx context.Context, steps []step, window time.Duration) (ou
 				// A step that outlasts the window adds to the latencies alone, so that a starved caller shows there.
 				if t.timing.Load() {
 					o.steps[i]++
-				} else if !over.Load() {
+				} else if !t.over.Load() {
 					continue
 				}
 				latencies[i] = append(latencies[i], time.Since(began))
@@ -94,104 +101,54 @@ func (t *turn) play(ctx context.Context, steps []step, window time.Duration) (ou
 		began := time.Now()
 		t.timing.Store(true)
 		last, err := mark(window)
-		over.Store(true)
+		t.over.Store(true)
 		t.timing.Store(false)
 		o.seconds, o.entries = time.Since(began).Seconds(), last-first
 		return err
 	})
 	err := group.Wait()
-	o.latencies, o.handovers = slices.Concat(latencies...), float64(t.handovers.Load())
+	o.latencies, o.waits, o.handovers = slices.Concat(latencies...), t.waits, float64(t.handovers.Load())
 	return o, err
 }
 
 // connect returns n contenders on one new connection.
-func (t *turn) connect(ctx context.Context, n int) ([]locker, error) {
-	c, err := connect(t.env.cluster.ClientConfig(), t.side)
+func (t *turn) connect(ctx context.Context, n int) ([]contender, error) {
+	return t.connectTo(ctx, t.env.cluster.ClientConfig(), n)
+}
+
+func (t *turn) connectTo(ctx context.Context, cfg clientv3.Config, n int) ([]contender, error) {
+	c, err := connect(cfg, t.side)
 	if err != nil {
 		return nil, err
 	}
 	t.clients = append(t.clients, c)
-	lockers := make([]locker, n)
-	return lockers, inParallel(ctx, n, n, func(ctx context.Context, i int) (err error) {
-		lockers[i], err = c.locker(ctx)
+	contenders := make([]contender, n)
+	return contenders, inParallel(ctx, n, n, func(ctx context.Context, i int) (err error) {
+		contenders[i].locks = c.locks
+		contenders[i].lock, err = c.locker(ctx)
 		return err
 	})
 }
 
-func lockName(i int) string { return "account/" + strconv.Itoa(i) }
-
-// cycles has each caller of one client acquire and release a name of its own.
-func cycles(ctx context.Context, t *turn, n int) ([]step, error) {
-	lockers, err := t.connect(ctx, 1)
-	steps := make([]step, n)
-	for i := range steps {
-		name := lockName(i)
-		steps[i] = func(ctx context.Context) error { return lockers[0].cycle(ctx, name) }
-	}
-	return steps, err
-}
-
-// refusals spreads the callers of one client over some names that another client holds.
-func refusals(names int) workload {
-	return func(ctx context.Context, t *turn, n int) ([]step, error) {
-		holder, err := t.connect(ctx, 1)
-		if err != nil {
-			return nil, err
-		}
-		err = inParallel(ctx, names, names, func(ctx context.Context, i int) error {
-			_, err := holder[0](ctx, lockName(i), false)
-			return err
-		})
-		if err != nil {
-			return nil, err
-		}
-		lockers, err := t.connect(ctx, (n+names-1)/names) // only callers of one name need to be separate contenders
-		steps := make([]step, n)
-		for i := range steps {
-			name := lockName(i % names)
-			steps[i] = func(ctx context.Context) error {
-				_, err := lockers[i/names](ctx, name, false)
-				switch {
-				case err == nil:
-					return fmt.Errorf("%s: %w", name, errTwoHolders)
-				case errors.Is(err, etcdlock.ErrHeld):
-					return nil
-				}
-				return err
-			}
-		}
-		return steps, err
-	}
-}
-
 var errTwoHolders = errors.New("two holders at once")
 
-// hot has n clients each hold the same lock for 1 ms, and ask for it again at once.
-func hot(ctx context.Context, t *turn, n int) ([]step, error) {
-	var inside, last atomic.Int64
-	steps := make([]step, n)
-	for i := range steps {
-		lockers, err := t.connect(ctx, 1)
-		if err != nil {
-			return nil, err
+// occupy is the work under a lock. It takes d, and fails if any other caller is at work on one of the names.
+func (t *turn) occupy(d time.Duration, names ...string) error {
+	for _, name := range names {
+		if _, taken := t.occupied.LoadOrStore(name, true); taken {
+			return fmt.Errorf("%s: %w", name, errTwoHolders)
 		}
-		steps[i] = func(ctx context.Context) error {
-			release, err := lockers[0](ctx, "hot", true)
-			if err != nil {
-				return err
-			}
-			if inside.Add(1) != 1 {
-				return errTwoHolders
-			}
-			handedOver := last.Swap(int64(i)) != int64(i)
-			time.Sleep(time.Millisecond)
-			inside.Add(-1)
-			err = release(ctx)
-			if handedOver && t.timing.Load() {
-				t.handovers.Add(1)
-			}
-			return err
-		}
+		defer t.occupied.Delete(name)
 	}
-	return steps, nil
+	time.Sleep(d)
+	return nil
+}
+
+// granted records a wait that has just ended. One that outlasts the window counts, so that starvation shows.
+func (t *turn) granted(asked time.Time) {
+	if wait := time.Since(asked); t.timing.Load() || t.over.Load() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.waits = append(t.waits, wait)
+	}
 }
