@@ -31,8 +31,8 @@ type Config struct {
 	Flags   []string    // added to every member's command line
 	TLS     *tls.Config // for clients; it makes the members serve https, so Flags must name their certificate
 
-	// Partitionable sends the traffic between members through this process, as Partition needs. Leave it off to
-	// measure speed.
+	// Partitionable sends the traffic between members through this process, as Partition and DelayPeers need.
+	// Leave it off to measure speed.
 	Partitionable bool
 	// Slowable puts each fdatasync under the supervision that SlowDisk needs. Leave it off to measure a fast disk.
 	Slowable bool

@@ -22,6 +22,7 @@ type member struct {
 	supervisor *Process // of its disk; nil while down, or without Config.Slowable
 	frozen     bool
 	isolated   bool
+	stray      bool        // it is a cluster of its own
 	routes     link.Routes // from every Link
 }
 
@@ -96,6 +97,33 @@ func (c *Cluster) RestartAs(ctx context.Context, i int, version Version) error {
 	return err
 }
 
+// Wipe kills a member and deletes its data. Restart all members after that, and they are an empty cluster with the old
+// ID.
+func (c *Cluster) Wipe(i int) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	m := c.members[i]
+	return errors.Join(m.end((*Process).Kill), os.RemoveAll(m.dataDir()))
+}
+
+// Stray wipes a member, and returns once it serves at its old address as a cluster of its own. It stays one for good,
+// and WaitReady and Leader pass it over.
+func (c *Cluster) Stray(ctx context.Context, i int) error {
+	if err := c.Wipe(i); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	c.members[i].stray = true
+	c.mu.Unlock()
+	if err := c.Restart(ctx, i); err != nil {
+		return err
+	}
+	return poll(ctx, func(ctx context.Context) error {
+		_, err := c.get(ctx, i, "/health")
+		return err
+	})
+}
+
 // Freeze stops a member with SIGSTOP: its connections stay open, and nothing answers.
 func (c *Cluster) Freeze(i int) error { return c.setFrozen(i, true, (*Process).Freeze) }
 
@@ -123,7 +151,9 @@ func (c *Cluster) version(i int) Version {
 func (c *Cluster) identityFlags(m *member) []string {
 	var peers []string
 	for _, peer := range c.members {
-		peers = append(peers, peer.name+"="+peer.peerURL)
+		if peer == m || !m.stray {
+			peers = append(peers, peer.name+"="+peer.peerURL)
+		}
 	}
 	return []string{
 		"--name=" + m.name,

@@ -6,9 +6,12 @@ import (
 	"net"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/etcdlock/etcdlock/internal/link"
 )
+
+var errNoRelay = errors.New("the cluster was started without Config.Partitionable")
 
 // A peerRoute carries the connections that one member opens to another.
 type peerRoute struct {
@@ -41,9 +44,22 @@ func (c *Cluster) relayPeers() error {
 // still reach them all. It replaces any earlier partition, and needs Config.Partitionable.
 func (c *Cluster) Partition(members ...int) error {
 	if !c.cfg.Partitionable {
-		return errors.New("the cluster was started without Config.Partitionable")
+		return errNoRelay
 	}
 	c.isolate(members)
+	return nil
+}
+
+// DelayPeers makes all that a member sends in answer to another arrive d late, until the next Partition or Heal. A
+// forwarded keepalive then takes d longer. Raft's messages all travel as answers, so its round trips take twice that. It
+// needs Config.Partitionable.
+func (c *Cluster) DelayPeers(d time.Duration) error {
+	if !c.cfg.Partitionable {
+		return errNoRelay
+	}
+	for _, peer := range c.peers {
+		link.Routes{peer.Route}.Delay(d)
+	}
 	return nil
 }
 

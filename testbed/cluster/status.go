@@ -88,7 +88,7 @@ func (c *Cluster) healthy() []int {
 	defer c.mu.Unlock()
 	var healthy []int
 	for i, m := range c.members {
-		if m.process != nil && !m.frozen && !m.isolated {
+		if m.process != nil && !m.frozen && !m.isolated && !m.stray {
 			healthy = append(healthy, i)
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -89,9 +90,51 @@ func useWholeAPI(b *bed, cfg clientv3.Config) {
 	deleted := b.acquire(b.locksOn(etcd, rarelyRenewed), "api")
 	b.deleteRecord(etcd, deleted)
 	b.wantError("releasing a deleted lock", deleted.Release(b.ctx), etcdlock.ErrLost)
+
+	useSetsAndOptions(b, mine, theirs)
 }
 
-// useManyCallers gives a Client enough calls at once that it combines its grants, renewals and releases.
+func useSetsAndOptions(b *bed, mine, theirs *etcdlock.Client) {
+	b.Helper()
+	observed, stop := iter.Pull2(theirs.Observe(b.ctx, "set/a"))
+	defer stop()
+	wantObserved := func(token etcdlock.Token) {
+		if grant, err, _ := observed(); err != nil || grant.Token != token {
+			b.Errorf("Observe: got %v, %v; want token %d", grant, err, token)
+		}
+	}
+	wantObserved(0)
+	b.must(mine.DoAll(b.ctx, []string{"set/a", "set/b"}, func(ctx context.Context, token etcdlock.Token) error {
+		wantObserved(token)
+		record, err := theirs.Inspect(ctx, "set/b")
+		if err != nil || record.Grant.Token != token || record.Note != "why" {
+			b.Errorf("Inspect under DoAll: got %+v, %v; want token %d and the note", record, err, token)
+		}
+		return theirs.DoAny(ctx, []string{"set/a", "set/b", "set/c"}, func(ctx context.Context, g etcdlock.Grant) error {
+			listed := 0
+			for _, err := range mine.ListPrefix(ctx, "set/") {
+				b.must(err)
+				listed++
+			}
+			if g.Name != "set/c" || listed != 3 {
+				b.Errorf("DoAny took %s, and ListPrefix has %d locks; want set/c and 3", g.Name, listed)
+			}
+			return nil
+		})
+	}, etcdlock.WithNote("why")))
+	wantObserved(0)
+
+	const minHold = 500 * time.Millisecond
+	began := time.Now()
+	b.must(mine.Do(b.ctx, "tick", func(context.Context, etcdlock.Token) error { return nil }, etcdlock.WithMinHold(minHold)))
+	next := b.acquire(theirs, "tick")
+	if took := time.Since(began); took < minHold {
+		b.Errorf("a minimum hold of %v ended after %v", minHold, took)
+	}
+	b.release(next)
+}
+
+// useManyCallers gives a Client enough calls at once that it batches its grants, renewals and releases.
 func useManyCallers(b *bed, cfg clientv3.Config) {
 	b.Helper()
 	const callers = 300

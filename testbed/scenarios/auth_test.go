@@ -209,11 +209,8 @@ func holdWithPassword(b *bed, kind string, ttl time.Duration, tokensExpire bool)
 	}
 	b.release(held...)
 
-	// The idle Client's watch stream has an expired token by now. The late lock needs a new watch, in another shard.
+	// The idle Client's watch stream has an expired token by now. The late lock needs a new watch.
 	late := b.acquire(idle, "late")
-	if etcdlock.Shard("early") == etcdlock.Shard("late") {
-		b.Fatal("the names share a shard")
-	}
 	operator := b.connect(b.config())
 	b.report(kind+": loss noticed, on an old and a new watch", "%s, %s",
 		millis(b.deleteRecord(operator, early)), millis(b.deleteRecord(operator, late)))

@@ -11,6 +11,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/peer"
 
 	"github.com/etcdlock/etcdlock"
@@ -30,12 +31,13 @@ const (
 // A bed is one test and its cluster. Its methods fail the test, so they are for the test's own goroutine.
 type bed struct {
 	*testing.T
-	cluster *cluster.Cluster
-	cfg     cluster.Config
-	version cluster.Version // whose figures these are
-	ctx     context.Context // bounds the whole scenario
-	peer    bool            // the figures are concurrency.Mutex's
-	login   bool
+	cluster  *cluster.Cluster
+	cfg      cluster.Config
+	version  cluster.Version // whose figures these are
+	ctx      context.Context // bounds the whole scenario
+	compared bool            // with -peer, the scenario also runs on concurrency.Mutex
+	peer     bool            // the figures are concurrency.Mutex's
+	login    bool
 }
 
 // onEachVersion runs a scenario on a new cluster of each version, in parallel.
@@ -48,6 +50,18 @@ func onEachVersion(t *testing.T, cfg cluster.Config, scenario func(*bed)) {
 			t.Parallel()
 			scenario(newBed(t, cfg))
 		})
+	}
+}
+
+// onNewestVersion is for a scenario that is costly, or that the server has no part in. Only with -figures does it run on
+// every version, one after another. Unless the test has called t.Parallel, it has the machine to itself.
+func onNewestVersion(t *testing.T, cfg cluster.Config, scenario func(*bed)) {
+	versions := cluster.Versions()
+	if !*printFigures {
+		versions = versions[len(versions)-1:]
+	}
+	for _, cfg.Version = range versions {
+		t.Run(string(cfg.Version), func(t *testing.T) { scenario(newBed(t, cfg)) })
 	}
 }
 
@@ -87,6 +101,16 @@ func (b *bed) config() clientv3.Config {
 	if b.login {
 		cfg.Username, cfg.Password = user, password
 	}
+	return cfg
+}
+
+// recommended adds the settings that the manual gives.
+func recommended(cfg clientv3.Config) clientv3.Config {
+	cfg.DialKeepAliveTime, cfg.DialKeepAliveTimeout = 10*time.Second, 5*time.Second
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithConnectParams(grpc.ConnectParams{
+		Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
+		MinConnectTimeout: 20 * time.Second,
+	}))
 	return cfg
 }
 
@@ -137,6 +161,12 @@ func (b *bed) locksOn(etcd *clientv3.Client, cfg etcdlock.Config) *etcdlock.Clie
 func (b *bed) locks() *etcdlock.Client {
 	b.Helper()
 	return b.locksOn(b.connect(b.config()), etcdlock.Config{})
+}
+
+// reconnecting returns a Client whose connections, being set up as the manual says, come back soon after an outage.
+func (b *bed) reconnecting(cfg etcdlock.Config) *etcdlock.Client {
+	b.Helper()
+	return b.locksOn(b.connect(recommended(b.config())), cfg)
 }
 
 func (b *bed) leader() int {

@@ -51,7 +51,7 @@ func forEachContender(t *testing.T, cfg cluster.Config, scenario func(*bed, cont
 	for _, c := range contenders {
 		t.Run(c.name, func(t *testing.T) {
 			onEachVersion(t, cfg, func(b *bed) {
-				b.peer = !c.asserted
+				b.compared, b.peer = true, !c.asserted
 				scenario(b, c)
 			})
 		})

@@ -11,9 +11,15 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
-var figures = figureTable{rows: map[string]map[cluster.Version]cell{}}
+// The two tables of README.md.
+var (
+	comparedFigures = figureTable{title: "Beside etcd's own lock", rows: map[string]map[cluster.Version]cell{}}
+	otherFigures    = figureTable{title: "Other scenarios", rows: map[string]map[cluster.Version]cell{}}
+)
 
 type figureTable struct {
+	title string
+
 	mu   sync.Mutex
 	rows map[string]map[cluster.Version]cell
 }
@@ -33,6 +39,10 @@ func (b *bed) report(row, format string, args ...any) {
 	b.Helper()
 	figure := fmt.Sprintf(format, args...)
 	b.Logf("%s: %s", row, figure)
+	figures := &otherFigures
+	if b.compared {
+		figures = &comparedFigures
+	}
 	figures.mu.Lock()
 	defer figures.mu.Unlock()
 	if figures.rows[row] == nil {
@@ -51,7 +61,7 @@ func (f *figureTable) table() string {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	var out strings.Builder
-	out.WriteString("| Figure |")
+	fmt.Fprintf(&out, "\n## %s\n\n| Figure |", f.title)
 	for _, version := range cluster.Versions() {
 		fmt.Fprintf(&out, " %s |", version)
 	}

@@ -15,7 +15,7 @@ import (
 
 var (
 	withPeer     = flag.Bool("peer", false, "also measure concurrency.Mutex in the TestMustHold scenarios")
-	printFigures = flag.Bool("figures", false, "print what was measured, as a Markdown table")
+	printFigures = flag.Bool("figures", false, "run everything on every version, and print the tables of README.md")
 )
 
 func TestMain(m *testing.M) {
@@ -41,7 +41,7 @@ func TestMain(m *testing.M) {
 
 	code := m.Run()
 	if *printFigures {
-		fmt.Print(figures.table())
+		fmt.Print(comparedFigures.table(), otherFigures.table())
 	}
 	if err := goleak.Find(); err != nil && code == 0 {
 		log.Fatal(err)

@@ -151,6 +151,7 @@ func (f memberFault) run(b *bed, c contender) {
 		b.report(f.name+": a trial repeated", "%s, election %s, machine stalled %s",
 			seconds(t.slowest), seconds(t.election), seconds(t.stalled))
 		again := newBed(b.T, b.cfg)
+		again.compared = b.compared
 		if b.login {
 			again.enablePassword()
 		}

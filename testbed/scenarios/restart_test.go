@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
+
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
@@ -27,32 +29,72 @@ func TestQuickRestartOfTheWholeClusterCostsNoLock(t *testing.T) {
 	// A lock whose renewal is just due has 6 s left, and needs a moment of them to reach the new leader.
 	const quick = 5 * time.Second
 	onEachVersion(t, cluster.Config{}, func(b *bed) {
-		lost, outage := restartUnderHolders(b)
+		lost, outage := restartUnderHolders(b, recommended(b.config()))
 		if lost > 0 && outage > quick {
-			b.report("Whole cluster restarted at once: a trial repeated", "away for %s", seconds(outage))
-			lost, outage = restartUnderHolders(newBed(b.T, b.cfg))
+			b.report("Whole cluster restarted: a trial repeated", "away for %s", seconds(outage))
+			again := newBed(b.T, b.cfg)
+			lost, outage = restartUnderHolders(again, recommended(again.config()))
 		}
-		b.report("Whole cluster restarted at once: locks lost of 20", "%d, away for %s", lost, seconds(outage))
+		b.report("Whole cluster restarted: locks lost of 20", "%d, away for %s", lost, seconds(outage))
 		if lost > 0 {
 			b.Errorf("%d locks were lost", lost)
 		}
 	})
 }
 
-func restartUnderHolders(b *bed) (lost int, outage time.Duration) {
-	holds := holdAll(b, ours.users(b, b.config(), patience))
+// By default gRPC dials again after about 1, 2.6, 5.2 and 9.3 s. Nothing is promised then.
+func TestQuickRestartWithADefaultConfig(t *testing.T) {
+	if !*printFigures {
+		t.Skip("only measures: run with -figures")
+	}
+	onEachVersion(t, cluster.Config{}, func(b *bed) {
+		lost, outage := restartUnderHolders(b, b.config())
+		b.report("Whole cluster restarted: locks lost of 20, with a default `clientv3.Config`", "%d, away for %s", lost, seconds(outage))
+	})
+}
+
+func restartUnderHolders(b *bed, cfg clientv3.Config) (lost int, outage time.Duration) {
+	holds := holdAll(b, ours.users(b, cfg, patience))
 	began := time.Now()
 	b.killAll()
-	time.Sleep(2*time.Second - time.Since(began)) // starting and electing take up to 2 s more
+	time.Sleep(3*time.Second - time.Since(began)) // starting and electing take up to 2 s more
 	b.restartAll()
 	outage = time.Since(began)
 	time.Sleep(pastTheLease)
 	return countLost(b, b.connectTo(0), holds), outage
 }
 
+func TestHolderIsToldPromptlyOnceTheQuorumIsBack(t *testing.T) {
+	const promised = 250 * time.Millisecond
+	t.Parallel()
+	onNewestVersion(t, cluster.Config{}, func(b *bed) {
+		held := make([]*etcdlock.Lock, 6) // Their watches are spread over the members.
+		for i := range held {
+			held[i] = b.acquire(b.reconnecting(etcdlock.Config{TTL: time.Minute}), heldName(i))
+		}
+		b.keep(time.Second, held...)
+		b.must(together(2, b.cluster.Kill))
+		b.keep(20*time.Second, held...)
+		b.must(together(2, func(i int) error { return b.cluster.Restart(b.ctx, i) }))
+		b.must(b.cluster.WaitReady(b.ctx))
+		b.keep(2*time.Second, held...) // They have just been renewed, so for 16 s only a watch can tell them.
+
+		var slowest time.Duration
+		operator, stalled := b.connectTo(2), meterStalls()
+		defer stalled()
+		for _, lock := range held {
+			slowest = max(slowest, b.deleteRecord(operator, lock))
+		}
+		b.report("No quorum for 20 s: slowest notice of a removal 2 s later", "%s", millis(slowest))
+		if slowest-stalled() > promised {
+			b.Errorf("a holder was told after %v, want %v", slowest, promised)
+		}
+	})
+}
+
 func TestLongOutageEndsLocksAndWorkResumes(t *testing.T) {
 	onEachVersion(t, cluster.Config{}, func(b *bed) {
-		locks := b.locks()
+		locks := b.reconnecting(etcdlock.Config{})
 		old := b.acquire(locks, "account")
 		b.killAll()
 		began := time.Now()

@@ -1,6 +1,8 @@
 package scenarios
 
 import (
+	"context"
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -18,7 +20,7 @@ type restored struct {
 }
 
 func backUpWorkAndRestore(b *bed, flags ...string) restored {
-	r := restored{locks: b.locks(), fence: new(etcdlock.Fence)}
+	r := restored{locks: b.reconnecting(etcdlock.Config{}), fence: new(etcdlock.Fence)}
 	revived := b.acquire(r.locks, "revived")
 	r.revived = revived.Grant()
 	b.must(b.cluster.WaitReady(b.ctx)) // a linearizable read on each member: any of them may serve the backup
@@ -83,5 +85,69 @@ func TestRestoreWithBumpKeepsTokensGrowing(t *testing.T) {
 		b.release(b.acquire(r.locks, "revived"), rival)
 		b.report("Restore with a bump: a revived lock is free again after", "%s", seconds(time.Since(began)))
 		b.wantError("releasing the vanished lock", r.vanished.Release(b.ctx), etcdlock.ErrLost)
+	})
+}
+
+// A restore keeps the cluster's ID unless its members or its --initial-cluster-token change.
+func TestRunningClientsFollowARestoreWithBump(t *testing.T) {
+	onEachVersion(t, cluster.Config{Members: 1}, func(b *bed) {
+		pinnedCfg := rarelyRenewed
+		pinnedCfg.ClusterID = b.clusterID()
+		learning, pinned := b.reconnecting(rarelyRenewed), b.reconnecting(pinnedCfg)
+		var last etcdlock.Token
+		restoreUnder := func(flags []string, clients ...*etcdlock.Client) {
+			kept := make([]*etcdlock.Lock, len(clients))
+			for i, locks := range clients {
+				kept[i] = b.acquire(locks, heldName(i))
+			}
+			snapshot, err := b.cluster.Snapshot(b.ctx)
+			b.must(err)
+			for _, locks := range clients {
+				last = b.acquire(locks, fmt.Sprint("vanishes/", last)).Token()
+			}
+			b.must(b.cluster.Restore(b.ctx, snapshot, flags...))
+			for i, locks := range clients {
+				next := b.acquire(locks, "account")
+				if next.Token() <= last {
+					b.Errorf("token %d follows %d", next.Token(), last)
+				}
+				b.release(next)
+				b.deleteRecord(b.connectTo(0), kept[i]) // It is still held, and its watch is back.
+			}
+		}
+		restoreUnder(bump, learning, pinned)
+		restoreUnder(append(bump, "--initial-cluster-token=another"), learning)
+		if b.clusterID() == pinnedCfg.ClusterID {
+			b.Fatal("the cluster kept its ID")
+		}
+		_, err := pinned.Acquire(b.ctx, "account")
+		b.wantError("acquiring with the old ClusterID", err, etcdlock.ErrWrongCluster)
+	})
+}
+
+func TestEmptyEtcdGivesErrRewound(t *testing.T) {
+	onEachVersion(t, cluster.Config{}, func(b *bed) {
+		b.writeHistory(100, 1)
+		learning, pinned := b.reconnecting(etcdlock.Config{}), b.reconnecting(etcdlock.Config{ClusterID: b.clusterID()})
+		held := []*etcdlock.Lock{b.acquire(learning, "a"), b.acquire(pinned, "b")}
+		refused := func(what string, locks *etcdlock.Client, want error) {
+			ctx, cancel := context.WithTimeout(b.ctx, patience)
+			defer cancel()
+			_, err := locks.Acquire(ctx, "account")
+			b.wantError(what, err, want)
+			b.must(ctx.Err())
+		}
+
+		b.must(together(3, b.cluster.Wipe))
+		b.restartAll()
+		refused("the old cluster ID", learning, etcdlock.ErrRewound)
+		refused("the old cluster ID, with ClusterID", pinned, etcdlock.ErrRewound)
+		for _, lock := range held {
+			b.awaitLoss(lock)
+		}
+
+		b.must(together(3, func(i int) error { return b.cluster.Stray(b.ctx, i) }))
+		refused("new cluster IDs", learning, etcdlock.ErrRewound)
+		refused("new cluster IDs, with ClusterID", pinned, etcdlock.ErrWrongCluster)
 	})
 }

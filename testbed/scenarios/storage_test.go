@@ -18,7 +18,7 @@ func TestFullQuotaStopsGrantsAlone(t *testing.T) {
 	onEachVersion(t, cluster.Config{Members: 1, Flags: []string{"--quota-backend-bytes=2097152"}}, func(b *bed) {
 		operator, locks := b.cluster.Client(), b.locks()
 		held := b.acquireMany(locks, "held", 200)
-		b.release(b.acquire(locks, "warm")) // leaves a spare lease, so that one grant gets as far as its transaction
+		b.release(b.acquire(locks, "warm")) // leaves an idle lease, so that one grant gets as far as its transaction
 		var err error
 		for err == nil {
 			_, err = operator.Put(b.ctx, "ballast", strings.Repeat("x", 256<<10))
