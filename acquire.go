@@ -186,6 +186,9 @@ func (c *Client) put(ctx context.Context, cl *claim, l *Lock, began time.Time) e
 		if token <= floor || slices.ContainsFunc(out.Found, func(kv *mvccpb.KeyValue) bool {
 			return !l.reservation.Owns(kv, token) || string(kv.Value) != l.holder
 		}) {
+			if cl.anyOne { // The call goes on to another name, beside which no unseen copy of this request may land.
+				l.reservation.Void()
+			}
 			return c.refuse(cl, l.names[first], out.Found[first], out.Revision)
 		}
 	}

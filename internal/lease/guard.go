@@ -8,9 +8,11 @@ import (
 	"context"
 	"errors"
 	"math"
+	"slices"
 	"sync"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock/internal/store"
@@ -32,6 +34,14 @@ func newEpoch(bound int64) *epoch { return &epoch{bound: bound, raised: make(cha
 // guardBelow holds until the guard is raised to bound. An absent key has version 0.
 func (l *lease) guardBelow(bound int64) clientv3.Cmp {
 	return clientv3.Compare(clientv3.Version(l.guard), "<", bound)
+}
+
+// Void treats the Reservation's request as one with an unknown outcome, though it was answered: the etcd client and
+// proxies resend requests unseen. Call it before Drop.
+func (r *Reservation) Void() {
+	r.lease.pool.mu.Lock()
+	defer r.lease.pool.mu.Unlock()
+	r.void()
 }
 
 // void sees to it that the guard is raised past the Reservation's request. The caller holds the Pool's mutex.
@@ -71,15 +81,19 @@ func (l *lease) raise(ctx context.Context, bound int64) (revision int64, raised 
 		If:  []clientv3.Cmp{clientv3.Compare(clientv3.Version(l.guard), "=", bound-1)},
 		Put: []store.Entry{{Key: l.guard}}, Lease: l.id, Else: []string{l.guard},
 	}
+	reached := func(guard *mvccpb.KeyValue) bool { return guard != nil && guard.Version >= bound }
 	for {
 		out, _, err := l.put(ctx, time.Now(), ch)
 		switch {
 		case err == nil: // A lower version means that somebody has deleted the guard, or restored an older one.
-			return out.Revision, out.Wrote || !out.Empty() && out.Found[0].Version >= bound
+			return out.Revision, out.Wrote || slices.ContainsFunc(out.Found, reached)
 		case errors.Is(err, ErrEnded):
 			return 0, false
-		case !unavailable(err): // Such as no space. Each further request on the lease would only add to the wait.
-			l.pool.mu.Lock()
+		case !unavailable(err): // Such as no space, which etcd also says of the write that it applied last.
+			if reads, err := l.pool.cfg.Store.Read(ctx, l.guard); err == nil && reached(reads[0].Found) {
+				return reads[0].Revision, true
+			}
+			l.pool.mu.Lock() // Each further request on the lease would only add to the wait.
 			l.pool.withdraw(l)
 			l.pool.dispatch()
 			l.pool.mu.Unlock()

@@ -41,6 +41,7 @@ type lease struct {
 	renewed         chan struct{} // if not nil, closed by the next renewal
 	failure         error         // of the latest renewal
 	err             error         // why its holders lost it
+	auditing        bool          // records that did not fit in a renewal are being read
 
 	keys      map[string]struct{} // those that are reserved
 	owned     int                 // reservations that their callers have yet to end

@@ -93,34 +93,24 @@ func (l *lease) renew() {
 	}
 }
 
-// renewOnce also reads every record that is held, and so finds a removal that a watch has missed.
+// renewOnce also reads the records that are held, and so finds a removal that a watch has missed.
 func (l *lease) renewOnce() (Term, error) {
 	p := l.pool
 	p.mu.Lock()
 	err := l.check()
-	keys, owners := make([]string, 0, len(l.held)), make([]*Reservation, 0, len(l.held))
-	for r := range l.held {
-		for _, key := range r.records {
-			keys, owners = append(keys, key), append(owners, r)
-		}
-	}
+	records := l.audit()
 	p.mu.Unlock()
 	if err != nil {
 		return Term{}, ErrEnded
 	}
+	keys := records.keys
 	if len(keys) == 0 {
 		keys = append(keys, l.guard)
 	}
 
 	// Silence is reported while there is still time to act on it, but the requests go on: the link may just be slow.
 	defer time.AfterFunc(p.cfg.TTL/3, func() { l.renewalFailed(hedge.ErrNoAnswer) }).Stop()
-	return p.renew(l.ctx, l.id, keys, func(reads []store.Read) {
-		for i, r := range owners {
-			if !r.Owns(reads[i].Found, r.token) {
-				r.holder.Lost(ErrRemoved)
-			}
-		}
-	})
+	return p.renew(l.ctx, l.id, keys, records.check)
 }
 
 func (l *lease) extend(term Term) {
