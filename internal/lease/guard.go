@@ -111,8 +111,13 @@ func (r *Reservation) clear(ctx context.Context, token int64) {
 	l, e := r.lease, r.epoch
 	if r.unknown {
 		// The names are freed without waiting for the raise, which may need replies or space that etcd does not give.
-		for wait := time.Duration(0); !task.Await(ctx, e.raised, wait) && ctx.Err() == nil; wait = l.pool.cfg.RenewEvery {
-			_ = r.deleteKeys(ctx, func(string) clientv3.Cmp { return l.guardBelow(e.bound) })
+		cfg, cleanAt := &l.pool.cfg, time.Now()
+		for wait := time.Duration(0); !task.Await(ctx, e.raised, wait) && ctx.Err() == nil; wait = cfg.RenewEvery {
+			if r.deleteKeys(ctx, func(string) clientv3.Cmp { return l.guardBelow(e.bound) }) == nil {
+				cleanAt = time.Now()
+			} else if time.Since(cleanAt) > cfg.TTL {
+				l.retireNow()
+			}
 		}
 		if ctx.Err() != nil {
 			return
