@@ -204,7 +204,7 @@ func (r *run) settle(ctx context.Context) error {
 		return err
 	}
 	if len(r.mustBreak) == 0 {
-		r.expect(ctx, patience, func(ctx context.Context) error { return r.observer.Ask(ctx, r.observer.Records) })
+		r.expect(ctx, patience, func(ctx context.Context) error { return r.observer.Ask(ctx, observer.Records) })
 	}
 	if err := r.stopWorkers(ctx, patience); err != nil {
 		return err

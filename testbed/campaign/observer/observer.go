@@ -158,7 +158,7 @@ func (o *Observer) Ask(ctx context.Context, request func(context.Context, *clien
 }
 
 // Records returns nil once etcd has none, and no notes. Open Clients may keep their leases, and the guards on them.
-func (o *Observer) Records(ctx context.Context, member *clientv3.Client) error {
+func Records(ctx context.Context, member *clientv3.Client) error {
 	keys, err := member.Get(ctx, LibraryPrefix, clientv3.WithPrefix())
 	if err != nil {
 		return err
@@ -171,20 +171,29 @@ func (o *Observer) Records(ctx context.Context, member *clientv3.Client) error {
 	return nil
 }
 
-// Leftovers returns nil once etcd has no key and no lease, and the history has seen it get there.
-func (o *Observer) Leftovers(ctx context.Context, member *clientv3.Client) error {
+// Empty fails unless etcd has no key and no lease, and returns its revision.
+func Empty(ctx context.Context, member *clientv3.Client) (revision int64, err error) {
 	leases, err := member.Leases(ctx)
 	if err != nil {
-		return err
+		return 0, err
 	}
 	keys, err := member.Get(ctx, "/", clientv3.WithPrefix())
 	if err != nil {
-		return err
+		return 0, err
 	}
-	if len(leases.Leases) > 0 || len(keys.Kvs) > 0 || o.Seen() < keys.Header.Revision {
-		return fmt.Errorf("with every Client closed, etcd still has the leases %x and the keys %v", leases.Leases, keys.Kvs)
+	if len(leases.Leases) > 0 || len(keys.Kvs) > 0 {
+		return 0, fmt.Errorf("etcd still has the leases %x and the keys %v", leases.Leases, keys.Kvs)
 	}
-	return nil
+	return keys.Header.Revision, nil
+}
+
+// Leftovers returns nil once etcd is empty, and the history has seen it get there.
+func (o *Observer) Leftovers(ctx context.Context, member *clientv3.Client) error {
+	revision, err := Empty(ctx, member)
+	if seen := o.Seen(); err == nil && seen < revision {
+		return fmt.Errorf("the observer has seen revision %d of %d", seen, revision)
+	}
+	return err
 }
 
 // sleep reports whether ctx lasted.

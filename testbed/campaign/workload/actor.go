@@ -1,6 +1,7 @@
 package workload
 
 import (
+	"cmp"
 	"context"
 	"math/rand/v2"
 	"sync"
@@ -20,7 +21,7 @@ type actor struct {
 
 // run takes a turn on each tick. A worker's actors tick together, which gives the Client requests to batch.
 func (a *actor) run(ctx context.Context, start time.Time) {
-	const tick = 500 * time.Millisecond
+	tick := cmp.Or(a.cfg.Tick, 500*time.Millisecond)
 	for sleep(ctx, tick-time.Since(start)%tick) {
 		a.turn(a.client.Load())
 	}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/testbed/campaign/history"
 )
@@ -43,6 +45,7 @@ func (c *call) end(err error) bool {
 	case errors.Is(err, etcdlock.ErrLost) && !c.op.Acquires():
 		c.ret.Outcome = history.Lost
 	case outOfTime(err), errors.Is(err, etcdlock.ErrUnavailable), errors.Is(err, etcdlock.ErrClosed):
+	case errors.Is(err, rpctypes.ErrNoSpace) && c.w.cfg.MayLackSpace && c.needsSpace():
 	default:
 		c.w.bugf("%s failed with an error that no fault here should cause: %v", c.op, err)
 	}
@@ -51,6 +54,11 @@ func (c *call) end(err error) bool {
 	}
 	c.w.log.Add(c.ret)
 	return err == nil
+}
+
+// needsSpace holds for a release only as WithMinHold makes one, by a put.
+func (c *call) needsSpace() bool {
+	return c.op.Acquires() || c.op == history.OpRelease || c.op == history.OpDoEnd
 }
 
 func outOfTime(err error) bool {

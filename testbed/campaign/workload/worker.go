@@ -3,6 +3,7 @@
 package workload
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"hash/crc32"
@@ -46,6 +47,10 @@ type Config struct {
 	Resource resource.Transport
 	// ShareLeases is the Client's. A run needs workers of both kinds.
 	ShareLeases bool
+
+	Actors       int           // on the busy names: 4 by default
+	Tick         time.Duration // between the turns of each: 500 ms by default
+	MayLackSpace bool          // etcd's quota may be full, so that is an error to expect
 }
 
 // A Worker is one user of the library, with one Client at a time.
@@ -77,11 +82,11 @@ func New(cfg Config) (*Worker, error) {
 // Run works until ctx ends, and finishes the turns under way. The Client stays open, so that anything it still renews
 // stays in sight.
 func (w *Worker) Run(ctx context.Context) {
-	const actors = 4
+	actors := uint64(cmp.Or(w.cfg.Actors, 4))
 	var work sync.WaitGroup
 	start, seed := time.Now(), w.cfg.Seed<<32|uint64(crc32.ChecksumIEEE([]byte(w.cfg.Name)))
 	rng := func(i uint64) *rand.Rand { return rand.New(rand.NewPCG(seed, i)) }
-	for i := range uint64(actors) {
+	for i := range actors {
 		work.Go(func() { (&actor{Worker: w, rng: rng(i), names: BusyNames()}).run(ctx, start) })
 	}
 	work.Go(func() { (&actor{Worker: w, rng: rng(actors), names: slowNames()}).stay(ctx) })
