@@ -10,6 +10,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -46,6 +47,7 @@ type Cluster struct {
 	listener listener
 	server   *grpc.Server
 	members  [Members]*member
+	buffered atomic.Int64
 
 	mu       sync.Mutex    // guards what follows, and the state of members and links; never held while time passes
 	changed  chan struct{} // closed and replaced when health or leadership changes
@@ -92,6 +94,9 @@ func (c *Cluster) Close() {
 		_ = m.store.Close() // it has no error to give
 	}
 }
+
+// Buffered returns the number of writes that have reached a member, and may yet be committed.
+func (c *Cluster) Buffered() int { return int(c.buffered.Load()) }
 
 // An Incident is something that faults are there to bring about. Counting them shows that they do.
 type Incident string

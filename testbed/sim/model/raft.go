@@ -146,7 +146,9 @@ func (m *member) propose(ctx context.Context, request message, delay time.Durati
 	if !c.await(limit, func() bool { return m.leader != nil }) {
 		return nil, timeout(ctx)
 	}
+	c.buffered.Add(1)
 	c.tasks.Go(func() {
+		defer c.buffered.Add(-1)
 		if !sleep(c.life, delay+locked(c, func() time.Duration { return c.hop() + c.disk })) {
 			return
 		}

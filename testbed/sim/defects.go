@@ -1,0 +1,65 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/etcdlock/etcdlock/testbed/campaign/defect"
+)
+
+// catchDefects builds this program anew for each defect, and fails unless some seed catches each.
+func catchDefects(ctx context.Context, opts options, out io.Writer) error {
+	var missed []defect.Defect
+	for _, d := range opts.defects {
+		caught, err := catch(ctx, d, opts, out)
+		if err != nil {
+			return fmt.Errorf("%s: %w", d, err)
+		}
+		if !caught {
+			fmt.Fprintf(out, "%s: not caught\n", d)
+			missed = append(missed, d)
+		}
+	}
+	if missed != nil {
+		return fmt.Errorf("seeds %d to %d did not catch %v", opts.first, opts.last, missed)
+	}
+	return nil
+}
+
+func catch(ctx context.Context, d defect.Defect, opts options, out io.Writer) (bool, error) {
+	dir, err := os.MkdirTemp("", "sim-")
+	if err != nil {
+		return false, err
+	}
+	defer os.RemoveAll(dir)
+	overlay, err := defect.Overlay(ctx, dir, d)
+	if err != nil {
+		return false, err
+	}
+	program := filepath.Join(dir, "sim")
+	build := exec.CommandContext(ctx, "go", "build", "-overlay", overlay, "-ldflags=-w", "-o", program,
+		"github.com/etcdlock/etcdlock/testbed/sim")
+	if output, err := build.CombinedOutput(); err != nil {
+		return false, fmt.Errorf("go build: %w\n%s", err, output)
+	}
+	var first outcome
+	for first, err = range outcomes(ctx, program, opts, seedRange(opts)) {
+		if err != nil || len(first.Failures) > 0 {
+			break
+		}
+	}
+	if err != nil || len(first.Failures) == 0 {
+		return false, err
+	}
+	if err := report(io.Discard, first, opts.out, string(d)); err != nil {
+		return false, err
+	}
+	again, err := replay(ctx, program, opts, first)
+	fmt.Fprintf(out, "%s: caught by seed %d, and again in %d of %d replays\n  %s\n",
+		d, first.Seed, again, opts.replays, headline(first.Failures[0]))
+	return true, err
+}

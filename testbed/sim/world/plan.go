@@ -1,0 +1,50 @@
+package world
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"time"
+)
+
+// A plan is what a seed fixes of a run, beside its faults.
+type plan struct {
+	seed     uint64
+	ttl      time.Duration
+	latency  time.Duration
+	shares   []bool        // for each worker, whether it sets ShareLeases
+	actors   int           // of each worker
+	tick     time.Duration // between an actor's turns
+	length   time.Duration // of the time under faults
+	lateness time.Duration // the longest that a write may wait in a buffer
+	lapse    bool          // the idle Clients stay open until their leases have lapsed
+}
+
+func newPlan(seed uint64) plan {
+	rng := rand.New(rand.NewPCG(seed, 1))
+	p := plan{
+		seed:    seed,
+		ttl:     pick[time.Duration](rng, 2, 2, 3, 5, 10, 10) * time.Second,
+		latency: pick(rng, 200*time.Microsecond, time.Millisecond, 4*time.Millisecond, 15*time.Millisecond),
+	}
+	for range pick(rng, 2, 2, 3) {
+		p.shares = append(p.shares, rng.IntN(2) == 0)
+	}
+	p.actors, p.tick = pick(rng, 1, 2, 3), p.ttl/pick[time.Duration](rng, 2, 4)
+	p.length, p.lateness = 5*p.ttl, 2*p.ttl
+	// Waiting for minutes costs a renewal every third of a TTL, so it is left to some of the longest TTLs.
+	if p.ttl == 10*time.Second && rng.IntN(3) == 0 {
+		p.lateness, p.lapse = 3*time.Minute, rng.IntN(10) == 0
+	}
+	return p
+}
+
+func (p plan) String() string {
+	return fmt.Sprintf("TTL %v, latency up to %v, ShareLeases %v, writes up to %v late",
+		p.ttl, p.latency, p.shares, p.lateness)
+}
+
+func pick[T any](rng *rand.Rand, choices ...T) T { return choices[rng.IntN(len(choices))] }
+
+func between(rng *rand.Rand, least, most time.Duration) time.Duration {
+	return least + time.Duration(rng.Int64N(int64(most-least)))
+}
