@@ -51,20 +51,16 @@ func (p plan) String() string {
 
 // canFailPlans returns runs that differ in one thing each from a first one, which must pass.
 func canFailPlans(seed int, version cluster.Version, length time.Duration) []plan {
-	with := func(d defect.Defect, mustBreak ...check.Rule) plan {
-		return plan{seed: seed, version: version, profile: provoking, length: length, defect: d, mustBreak: mustBreak}
+	sound := plan{seed: seed, version: version, profile: provoking, length: length}
+	unfenced := sound
+	unfenced.unfenced, unfenced.mustBreak = true, []check.Rule{check.Updates, check.Bank}
+	plans := []plan{sound, unfenced}
+	for _, d := range defect.All() {
+		if d != defect.TermIgnored && d != defect.AnyDoesNotSettle { // too rare for real time, so left to the simulation
+			p := sound
+			p.defect, p.mustBreak = d, []check.Rule{d.Breaks()}
+			plans = append(plans, p)
+		}
 	}
-	unfenced := with(defect.None, check.Updates, check.Bank)
-	unfenced.unfenced = true
-	return []plan{
-		with(defect.None),
-		unfenced,
-		with(defect.DeadlineFromReply, check.Beliefs),
-		with(defect.ReleaseWithoutCompare, check.Removals),
-		with(defect.GrantWithoutGuard, check.Orphans),
-		with(defect.UnknownOutcomeIgnored, check.Orphans),
-		with(defect.LeaseIdentifiesClaim, check.Tokens),
-		with(defect.ExclusiveLeaseShared, check.Exclusive),
-		with(defect.AnyTakesTwo, check.Sets),
-	}
+	return plans
 }

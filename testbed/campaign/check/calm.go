@@ -14,13 +14,16 @@ const prompt = 2 * time.Second
 // gatherTroubles finds, for each worker, the spans in which it was frozen, or a request of its was slow or failed.
 func (f *facts) gatherTroubles() {
 	for _, e := range f.byKind[history.Frozen] {
+		f.stops[e.Detail] = append(f.stops[e.Detail], window{e.Start, e.At})
 		f.troubles[e.Detail] = append(f.troubles[e.Detail], window{e.Start, e.At})
 	}
 	for _, e := range f.byKind[history.Trouble] {
 		f.troubles[e.Process] = append(f.troubles[e.Process], window{e.Start, e.At})
 	}
-	for _, spans := range f.troubles {
-		slices.SortFunc(spans, func(a, b window) int { return cmp.Compare(a.from, b.from) })
+	for worker := range f.troubles {
+		byStart := func(a, b window) int { return cmp.Compare(a.from, b.from) }
+		slices.SortFunc(f.troubles[worker], byStart)
+		slices.SortFunc(f.stops[worker], byStart)
 	}
 }
 
@@ -42,11 +45,12 @@ func (f *facts) longestCalm(worker string, from, to history.Time) time.Duration 
 
 // ran returns how much of a span a worker was not frozen for.
 func (f *facts) ran(worker string, from, to history.Time) time.Duration {
-	d := to.Sub(from)
-	for _, e := range f.byKind[history.Frozen] {
-		if e.Detail == worker {
-			d -= max(0, min(e.At, to).Sub(max(e.Start, from)))
+	var d time.Duration
+	for _, stop := range f.stops[worker] {
+		if stop.from >= to {
+			break
 		}
+		d, from = d+max(0, stop.from.Sub(from)), max(from, stop.to)
 	}
-	return d
+	return d + max(0, to.Sub(from))
 }

@@ -251,6 +251,11 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.call(200, 900, history.OpReleaseGrant, first, history.Lost, none)
 			s.delete(210, first)
 		}},
+		"a release whose first answer was hidden passes": {then: func(s *story) {
+			s.call(200, 900, history.OpReleaseGrant, first, history.Lost, none)
+			s.delete(210, first)
+			s.add(220, history.Event{Kind: history.Resent, Start: ms(200)})
+		}},
 		"a lost update": {broken: []Rule{Updates}, then: func(s *story) {
 			s.update(200, "1", "")
 			s.update(300, "2", "")
@@ -349,6 +354,17 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.add(4490, history.Event{Kind: history.Frozen, Start: ms(120), Detail: "w"})
 			s.add(4500, history.Event{Kind: history.KeepAlive, Process: "w", Lease: int64(first.Token)})
 		}},
+		"a freeze that is reported twice counts once": {broken: []Rule{Orphans}, then: func(s *story) {
+			s.add(2120, history.Event{Kind: history.Frozen, Start: ms(120), Detail: "w"})
+			s.add(2130, history.Event{Kind: history.Frozen, Start: ms(115), Detail: "w"})
+			s.add(5400, history.Event{Kind: history.Trouble, Process: "w", Start: ms(2130)})
+			s.add(5500, history.Event{Kind: history.KeepAlive, Process: "w", Lease: int64(first.Token)})
+		}},
+		"a stray that has outlasted its note passes": {then: func(s *story) {
+			s.callWith(200, 210, history.Event{Op: history.OpAcquire, Grant: other, Note: "why"}, history.Event{Outcome: history.Unknown})
+			s.put(220, other, other.Token)
+			s.call(300, 310, history.OpInspect, history.Grant{Name: other.Name}, history.OK, other)
+		}},
 		"a lease that is used again passes": {then: func(s *story) {
 			s.release(200, first)
 			s.grantWith(300, other, first.Token, history.Event{})
@@ -397,6 +413,11 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 		"an Observe that misses a release": {broken: []Rule{Observe}, then: func(s *story) {
 			s.release(1200, first)
 			s.observe(150, 3300, first)
+		}},
+		"an Observe that waits for a slow reader passes": {then: func(s *story) {
+			s.release(1200, first)
+			s.observe(150, 3300, first)
+			s.events[len(s.events)-1].Until = ms(1900)
 		}},
 		"an Observe that shows nothing":          {broken: []Rule{Observe}, then: func(s *story) { s.observe(150, 3300) }},
 		"a wait that ends on time passes":        {then: func(s *story) { s.wait(200, 1250, time.Second) }},

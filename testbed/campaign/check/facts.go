@@ -66,6 +66,7 @@ type facts struct {
 	byGrant  map[history.Grant]*record
 	byName   map[string][]*record
 	troubles map[string][]window // by worker, in order of their start
+	stops    map[string][]window // those in which it did not run; they may overlap
 	renewals []history.Event     // the beliefs that show a deadline to have moved
 }
 
@@ -76,6 +77,7 @@ func gather(events []history.Event) *facts {
 		byGrant:  map[history.Grant]*record{},
 		byName:   map[string][]*record{},
 		troubles: map[string][]window{},
+		stops:    map[string][]window{},
 	}
 	for _, e := range events {
 		f.byKind[e.Kind] = append(f.byKind[e.Kind], e)
@@ -213,4 +215,11 @@ func (f *facts) gatherBeliefs() {
 // onLease reports whether an event of that kind about the lease was written by then.
 func (f *facts) onLease(lease int64, kind history.Kind, by history.Time) bool {
 	return slices.ContainsFunc(f.byLease[lease], func(e history.Event) bool { return e.Kind == kind && e.At <= by })
+}
+
+// during reports whether a request of the call's worker that was under way during the call left an event of that kind.
+func (f *facts) during(c *call, kind history.Kind) bool {
+	return slices.ContainsFunc(f.byKind[kind], func(e history.Event) bool {
+		return e.Process == c.Process && e.Start <= c.ret.At && e.At >= c.At
+	})
 }

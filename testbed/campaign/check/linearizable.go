@@ -177,8 +177,7 @@ func (f *facts) claimsRemoval(c *call) bool {
 	if rec := f.byGrant[c.Grant]; rec != nil && rec.movedTo != nil {
 		return false
 	}
-	during := func(e history.Event) bool { return e.Process == c.Process && e.Start <= c.ret.At && e.At >= c.At }
-	return c.ret.At.Sub(c.At) < beforeAnyResend && !slices.ContainsFunc(f.byKind[history.FailedTxn], during)
+	return c.ret.At.Sub(c.At) < beforeAnyResend && !f.during(c, history.FailedTxn)
 }
 
 // draw writes porcupine's picture, and says where.

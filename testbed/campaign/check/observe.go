@@ -60,7 +60,7 @@ func (f *facts) checkCaughtUp(c *call, shown *history.Event, later []history.Eve
 	}
 	wrong := []window{{from, never}}
 	if shown != nil {
-		from, wrong = shown.At, nil
+		from, wrong = max(shown.At, shown.Until), nil
 		for _, rec := range f.byName[c.Grant.Name] {
 			if rec.Grant == shown.Grant {
 				wrong = append(wrong, window{rec.end.to, never})

@@ -51,7 +51,8 @@ func checkNotes(f *facts, r *Report) {
 	const wallClock = time.Second // Since may be rounded, and is not monotonic
 	for _, c := range f.calls {
 		rec, note, since := f.byGrant[c.ret.Grant], c.ret.Note, c.ret.Start
-		if c.Op != history.OpInspect || rec == nil || rec.movedFrom != nil && note == "" && since == 0 {
+		// A clean-up deletes each key by itself, so a record that nobody holds may outlast its note.
+		if c.Op != history.OpInspect || rec == nil || note == "" && since == 0 && !rec.heldAt(c.ret.At) {
 			continue
 		}
 		if note != "" {
@@ -67,4 +68,9 @@ func checkNotes(f *facts, r *Report) {
 			r.Failf(Notes, "%v was shown at %v with the note %q since %v, which is not its own", rec.Grant, c.ret.At, note, since)
 		}
 	}
+}
+
+// heldAt reports whether the record was returned to a caller, who had not begun to release it by then.
+func (rec *record) heldAt(t history.Time) bool {
+	return rec.grant != nil && !slices.ContainsFunc(rec.calls, func(c *call) bool { return c.Op.Releases() && c.At <= t })
 }

@@ -38,8 +38,9 @@ func (f *facts) causeOfRemoval(rec *record) cause {
 	case expired:
 		return byEtcd
 	case slices.ContainsFunc(rec.calls, func(c *call) bool {
-		// Client.Release knows nothing but what etcd tells it, so its ErrLost says that it deleted nothing.
-		denied := c.Op == history.OpReleaseGrant && c.ret.Outcome == history.Lost
+		// Client.Release knows nothing but what etcd tells it, so its ErrLost says that it deleted nothing. It cannot
+		// know of a copy whose answer the etcd client kept from it.
+		denied := c.Op == history.OpReleaseGrant && c.ret.Outcome == history.Lost && !f.during(c, history.Resent)
 		return c.Op.Releases() && c.At <= rec.end.to && !denied
 	}):
 		return byRelease

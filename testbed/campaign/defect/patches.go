@@ -1,5 +1,7 @@
 package defect
 
+import "github.com/etcdlock/etcdlock/testbed/campaign/check"
+
 // A Defect is a mistake that lock libraries have made, or that this protocol invites, and that the checks must catch.
 type Defect string
 
@@ -26,6 +28,17 @@ const (
 	// AnyDoesNotSettle has DoAny ask for another name while a request for the last may still land.
 	AnyDoesNotSettle Defect = "any-does-not-settle"
 )
+
+// Breaks returns the rule that must catch the defect. A breach of another is no catch: it could have any cause.
+func (d Defect) Breaks() check.Rule {
+	return map[Defect]check.Rule{
+		DeadlineFromReply: check.Beliefs, TermIgnored: check.Beliefs,
+		ReleaseWithoutCompare: check.Removals,
+		GrantWithoutGuard:     check.Orphans, UnknownOutcomeIgnored: check.Orphans,
+		LeaseIdentifiesClaim: check.Tokens, ExclusiveLeaseShared: check.Exclusive,
+		AnyTakesTwo: check.Sets, AnyDoesNotSettle: check.Sets,
+	}[d]
+}
 
 var patches = map[Defect][]edit{
 	DeadlineFromReply: {

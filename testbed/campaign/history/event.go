@@ -20,7 +20,7 @@ const (
 	// error as Detail.
 	Return Kind = "return"
 
-	Observed Kind = "observed" // the Observe with this ID yielded Grant
+	Observed Kind = "observed" // the Observe with this ID yielded Grant; a slow reader asks for no more before Until
 	Belief   Kind = "belief"   // the library, asked at Start, said that Grant is held; Until, if it tells; Op, if detached
 	Acked    Kind = "acked"    // the resource acknowledged update ID of Grant
 	Bug      Kind = "bug"      // Detail: a broken promise that the worker could see by itself
@@ -32,6 +32,7 @@ const (
 	Promise   Kind = "promise"    // etcd gave Lease a TTL, by a grant or (with a Term) a keepalive sent at Start
 	Revoke    Kind = "revoke"     // for Lease, before it is sent
 	FailedTxn Kind = "failed-txn" // a transaction sent at Start got an error, so its outcome may be unknown
+	Resent    Kind = "resent"     // the etcd client hides that error from the library, and sends the transaction again
 	Attempt   Kind = "attempt"    // one sent at Start would put Grant on Lease; it got Revision, or its Outcome is Unknown
 	Trouble   Kind = "trouble"    // a request sent at Start was slow, or failed
 	Batch     Kind = "batch"      // a transaction with several nested ones was answered
@@ -57,7 +58,7 @@ const (
 // Written by the campaign.
 const (
 	Fault  Kind = "fault"  // Detail, from Start on
-	Frozen Kind = "frozen" // the worker named in Detail was stopped from Start on
+	Frozen Kind = "frozen" // the worker named in Detail was stopped, or by its own account starved, from Start on
 	Remove Kind = "remove" // the campaign is about to delete the record Grant, as an operator might
 )
 

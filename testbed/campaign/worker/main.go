@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"os"
 	"strings"
+	"sync"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -54,6 +55,11 @@ func main() {
 func work(cfg workload.Config, input *bufio.Reader) {
 	w, err := workload.New(cfg)
 	must(err)
+	open, closed := context.WithCancel(context.Background())
+	var reporting sync.WaitGroup
+	reporting.Go(func() { reportStalls(open, cfg) })
+	defer reporting.Wait()
+	defer closed()
 	working, stopWork := context.WithCancel(context.Background())
 	go func() {
 		if _, err := input.ReadString('\n'); err != nil {
@@ -65,6 +71,19 @@ func work(cfg workload.Config, input *bufio.Reader) {
 	fmt.Println("idle")
 	_, _ = io.Copy(io.Discard, input)
 	w.Close()
+}
+
+// reportStalls writes down when a busy machine did not run this process, so that the library is not blamed for the delay.
+func reportStalls(ctx context.Context, cfg workload.Config) {
+	const beat = 50 * time.Millisecond
+	for last := cfg.Log.Now(); ctx.Err() == nil; {
+		time.Sleep(beat)
+		now := cfg.Log.Now()
+		if now.Sub(last) > 4*beat {
+			cfg.Log.Add(history.Event{Kind: history.Frozen, Start: last, Detail: cfg.Name})
+		}
+		last = now
+	}
 }
 
 // checkGoroutines looks for the library's goroutines first, as closing the etcd client might end them.

@@ -28,7 +28,7 @@ func (a *actor) inspect(c *client) {
 }
 
 func (a *actor) list(c *client) {
-	ctx, cancel := a.context()
+	ctx, cancel := context.WithTimeout(context.Background(), 4*a.timeout()) // it reads twenty shards in turn
 	defer cancel()
 	e, grants := history.Event{Op: history.OpList}, c.List(ctx)
 	if a.rng.IntN(2) == 0 {
@@ -88,10 +88,13 @@ func (a *actor) observe(ctx context.Context, c *client, name string) {
 		if last = err; err != nil {
 			continue
 		}
-		a.log.Add(history.Event{Kind: history.Observed, ID: call.ret.ID, Grant: history.Grant(g)})
+		e, nap := history.Event{Kind: history.Observed, ID: call.ret.ID, Grant: history.Grant(g)}, time.Duration(0)
 		if a.rng.IntN(20) == 0 {
-			sleep(ctx, between(a.rng, 0, time.Second))
+			nap = between(a.rng, 0, time.Second)
+			e.Until = a.log.Now().Add(nap)
 		}
+		a.log.Add(e)
+		sleep(ctx, nap)
 	}
 	if ctx.Err() != nil {
 		last = nil

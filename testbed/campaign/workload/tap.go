@@ -11,6 +11,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/etcdlock/etcdlock/testbed/campaign/history"
 	"github.com/etcdlock/etcdlock/testbed/campaign/observer"
@@ -50,6 +52,9 @@ func (t tap) unary(ctx context.Context, method string, req, reply any, cc *grpc.
 		t.leaseGrant(sent, req, reply.(*pb.LeaseGrantResponse), err)
 	case *pb.TxnRequest:
 		t.txn(sent, req, reply.(*pb.TxnResponse), err)
+		if code := status.Code(err); ctx.Err() == nil && (code == codes.Canceled || code == codes.DeadlineExceeded) {
+			t.log.Add(history.Event{Kind: history.Resent, Start: sent})
+		}
 	}
 	return err
 }
