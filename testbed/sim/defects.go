@@ -7,9 +7,14 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 
+	"github.com/etcdlock/etcdlock/testbed/campaign/check"
 	"github.com/etcdlock/etcdlock/testbed/campaign/defect"
 )
+
+// enoughCatches gives a rough rate, without running every seed on a defect that most of them catch.
+const enoughCatches = 5
 
 // catchDefects builds this program anew for each defect, and fails unless some seed catches each.
 func catchDefects(ctx context.Context, opts options, out io.Writer) error {
@@ -47,19 +52,34 @@ func catch(ctx context.Context, d defect.Defect, opts options, out io.Writer) (b
 		return false, fmt.Errorf("go build: %w\n%s", err, output)
 	}
 	var first outcome
-	for first, err = range outcomes(ctx, program, opts, seedRange(opts)) {
-		if err != nil || len(first.Failures) > 0 {
+	var seeds, catches int
+	for o, err := range outcomes(ctx, program, opts, seedRange(opts)) {
+		if err != nil {
+			return false, err
+		}
+		seeds++
+		if o.Failures = breaches(o, d.Breaks()); len(o.Failures) == 0 {
+			continue
+		}
+		if catches++; catches == 1 || o.Seed < first.Seed {
+			first = o
+		}
+		if catches == enoughCatches {
 			break
 		}
 	}
-	if err != nil || len(first.Failures) == 0 {
-		return false, err
+	if catches == 0 {
+		return false, nil
 	}
 	if err := report(io.Discard, first, opts.out, string(d)); err != nil {
 		return false, err
 	}
 	again, err := replay(ctx, program, opts, first)
-	fmt.Fprintf(out, "%s: caught by seed %d, and again in %d of %d replays\n  %s\n",
-		d, first.Seed, again, opts.replays, headline(first.Failures[0]))
+	fmt.Fprintf(out, "%s: caught by %d of %d seeds; first by seed %d, and again in %d of %d replays\n  %s\n",
+		d, catches, seeds, first.Seed, again, opts.replays, headline(first.Failures[0]))
 	return true, err
+}
+
+func breaches(o outcome, rule check.Rule) []check.Failure {
+	return slices.DeleteFunc(o.Failures, func(f check.Failure) bool { return f.Rule != rule })
 }

@@ -66,7 +66,7 @@ func parse(args []string, usage io.Writer) (opts options, err error) {
 	flags := flag.NewFlagSet("sim", flag.ContinueOnError)
 	flags.SetOutput(usage)
 	seeds := flags.String("seeds", "1-200", "a seed, or a range of them")
-	defects := flags.String("defects", "", "`all`, or a list with commas: build each in, and stop at the seed that catches it")
+	defects := flags.String("defects", "", "`all`, or a list with commas: build each in, and fail unless a seed catches it")
 	flags.DurationVar(&opts.limit, "for", 0, "start no seed after this much real time")
 	flags.IntVar(&opts.parallel, "parallel", runtime.GOMAXPROCS(0), "how many processes run seeds")
 	flags.IntVar(&opts.replays, "replays", 10, "how often a seed that fails is run again")

@@ -3,12 +3,9 @@ package main
 import (
 	"context"
 	"iter"
-	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-
-	"github.com/etcdlock/etcdlock/testbed/campaign/check"
 )
 
 // seedRange yields the options' seeds, for as long as their time lasts.
@@ -99,7 +96,7 @@ func replay(ctx context.Context, program string, opts options, failed outcome) (
 		if err != nil {
 			return again, err
 		}
-		if slices.ContainsFunc(o.Failures, func(f check.Failure) bool { return f.Rule == failed.Failures[0].Rule }) {
+		if len(breaches(o, failed.Failures[0].Rule)) > 0 {
 			again++
 		}
 	}
