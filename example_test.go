@@ -134,6 +134,115 @@ func ExampleClient_List() {
 	// Output: account/42 is held by worker-1
 }
 
+func ExampleClient_DoAll() {
+	etcd, locks := shared.Client(), exampleClient("/all")
+	defer locks.Close()
+
+	err := locks.DoAll(context.Background(), []string{"a", "b"}, func(ctx context.Context, token etcdlock.Token) error {
+		// One token fences both.
+		resp, err := etcd.Txn(ctx).If(locks.Cmp("a", token), locks.Cmp("b", token)).
+			Then(clientv3.OpPut("/balance/a", "90"), clientv3.OpPut("/balance/b", "110")).Commit()
+		if err != nil {
+			return err
+		}
+		fmt.Println("written:", resp.Succeeded)
+		return nil
+	})
+	if err != nil {
+		log.Panic(err)
+	}
+	// Output: written: true
+}
+
+func ExampleClient_DoAny() {
+	locks, ctx := exampleClient("/any"), context.Background()
+	defer locks.Close()
+	if _, err := locks.TryAcquire(ctx, "slot/0"); err != nil {
+		log.Panic(err)
+	}
+
+	err := locks.DoAny(ctx, []string{"slot/0", "slot/1"}, func(_ context.Context, slot etcdlock.Grant) error {
+		fmt.Println("working in", slot.Name)
+		return nil
+	})
+	if err != nil {
+		log.Panic(err)
+	}
+	// Output: working in slot/1
+}
+
+func ExampleClient_Observe() {
+	locks, ctx := exampleClient("/observe"), context.Background()
+	defer locks.Close()
+
+	for leader, err := range locks.Observe(ctx, "leader") {
+		switch {
+		case errors.Is(err, etcdlock.ErrUnavailable): // The holder follows when etcd is back.
+		case err != nil:
+			log.Panic(err)
+		case leader.Token == 0:
+			fmt.Println("nobody leads")
+			if _, err := locks.TryAcquire(ctx, "leader", etcdlock.WithHolder("app-1:8080")); err != nil {
+				log.Panic(err)
+			}
+		default:
+			fmt.Println(leader.Holder, "leads")
+			return
+		}
+	}
+	// Output:
+	// nobody leads
+	// app-1:8080 leads
+}
+
+func ExampleWithMaxWait() {
+	locks, ctx := exampleClient("/maxwait"), context.Background()
+	defer locks.Close()
+	if _, err := locks.TryAcquire(ctx, "backup"); err != nil {
+		log.Panic(err)
+	}
+
+	backup := func(context.Context, etcdlock.Token) error { return nil } // It could take as long as it likes.
+	err := locks.Do(ctx, "backup", backup, etcdlock.WithMaxWait(time.Second))
+	fmt.Println(errors.Is(err, etcdlock.ErrHeld), errors.Is(err, context.DeadlineExceeded))
+	// Output: true false
+}
+
+func ExampleWithMinHold() {
+	locks, ctx := exampleClient("/minhold"), context.Background()
+	defer locks.Close()
+
+	for _, host := range []string{"app-1", "app-2"} { // Their clocks strike the hour one after the other.
+		err := locks.Do(ctx, "hourly-report", func(context.Context, etcdlock.Token) error {
+			fmt.Println(host, "runs it")
+			return nil
+		}, etcdlock.WithMaxWait(0), etcdlock.WithMinHold(30*time.Minute))
+		if errors.Is(err, etcdlock.ErrHeld) {
+			fmt.Println(host, "skips it")
+		} else if err != nil {
+			log.Panic(err)
+		}
+	}
+	// Output:
+	// app-1 runs it
+	// app-2 skips it
+}
+
+func ExampleWithNote() {
+	locks, ctx := exampleClient("/note"), context.Background()
+	defer locks.Close()
+	if _, err := locks.TryAcquire(ctx, "deploy", etcdlock.WithNote("rolling out v2")); err != nil {
+		log.Panic(err)
+	}
+
+	record, err := locks.Inspect(ctx, "deploy")
+	if err != nil {
+		log.Panic(err)
+	}
+	fmt.Printf("%s: %s\n", record.Grant.Holder, record.Note) // record.Since says since when.
+	// Output: worker-1: rolling out v2
+}
+
 func ExampleEvent() {
 	locks, err := etcdlock.New(shared.Client(), etcdlock.Config{OnEvent: func(e etcdlock.Event) {
 		level := slog.LevelDebug
