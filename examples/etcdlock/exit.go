@@ -12,8 +12,9 @@ import (
 	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/supervise"
 )
 
-// Scripts depend on these. They are from sysexits.h.
+// Scripts depend on these. All but the first are from sysexits.h.
 const (
+	exitUnfit       = 1
 	exitUsage       = 64
 	exitUnavailable = 69
 	exitOther       = 70
@@ -48,6 +49,7 @@ func classify(err error) *exitError {
 		code = exitUsage
 	case errors.Is(err, etcdlock.ErrLost): // first, because an outage can be the reason for a loss
 		code = exitLost
+	case errors.Is(err, etcdlock.ErrWrongCluster): // no outage, even if the other endpoints are silent
 	case errors.Is(err, etcdlock.ErrUnavailable):
 		code = exitUnavailable
 	case errors.Is(err, etcdlock.ErrHeld):

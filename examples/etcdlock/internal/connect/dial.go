@@ -35,12 +35,12 @@ func (e *UnreachableError) Unwrap() error { return etcdlock.ErrUnavailable }
 // Denied reports whether etcd refused the login, the token or the permission.
 func Denied(err error) bool {
 	for _, denial := range []error{rpctypes.ErrAuthFailed, rpctypes.ErrPermissionDenied, rpctypes.ErrUserEmpty,
-		rpctypes.ErrInvalidAuthToken, rpctypes.ErrAuthOldRevision} {
+		rpctypes.ErrInvalidAuthToken, rpctypes.ErrAuthOldRevision, errNoPassword} {
 		if errors.Is(err, denial) {
 			return true
 		}
 	}
-	return hasNoPassword(err)
+	return false
 }
 
 // config has the etcd client read the TLS files.
@@ -84,13 +84,11 @@ func (f *Flags) dial(ctx context.Context, endpoints []string, first string) (*Co
 		return nil, err
 	}
 	c, login := &Conn{where: strings.Join(endpoints, ",")}, new(firstLogin)
-	if _, login.patient = ctx.Deadline(); !login.patient {
-		config.DialTimeout = loginTimeout
-	}
+	login.deadline, _ = ctx.Deadline()
 	config.Endpoints, config.Logger = endpoints, zap.NewNop()
 	config.DialOptions = []grpc.DialOption{
 		grpc.WithTransportCredentials(transport),
-		grpc.WithChainUnaryInterceptor(login.insist, c.dial.record),
+		grpc.WithChainUnaryInterceptor(login.intercept, c.dial.record),
 		// By default gRPC waits ever longer between redials, and would sit out a lease after etcd had come back.
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff: backoff.Config{
@@ -100,6 +98,7 @@ func (f *Flags) dial(ctx context.Context, endpoints []string, first string) (*Co
 		}),
 	}
 	if f.token != "" { // This is what Config.Token does, which the etcd client has only from 3.7.
+		config.MaxUnaryRetries = 1 // or it would offer a refused token a hundred times
 		bundle := credentials.NewPerRPCCredentialBundle()
 		bundle.UpdateAuthToken(f.token)
 		config.DialOptions = append(config.DialOptions, grpc.WithPerRPCCredentials(bundle.PerRPCCredentials()))
@@ -114,10 +113,10 @@ func (f *Flags) dial(ctx context.Context, endpoints []string, first string) (*Co
 	return c, nil
 }
 
-// Explain turns an outage into an [*UnreachableError], unless it cost a lock. It returns other errors as they are.
+// Explain turns an outage into an [*UnreachableError], unless there is more to it. Other errors stay as they are.
 func (c *Conn) Explain(err error) error {
 	outage := errors.Is(err, etcdlock.ErrUnavailable) || errors.Is(err, context.DeadlineExceeded)
-	if !outage || errors.Is(err, etcdlock.ErrLost) {
+	if !outage || errors.Is(err, etcdlock.ErrLost) || errors.Is(err, etcdlock.ErrWrongCluster) {
 		return err
 	}
 	return &UnreachableError{c.where, c.dial.reason()}

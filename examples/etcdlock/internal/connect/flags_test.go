@@ -1,0 +1,34 @@
+package connect
+
+import (
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/spf13/pflag"
+)
+
+// The command's own tests cover the other flags. These two take too long to show from outside.
+func TestKeepaliveSettingsReachTheEtcdClient(t *testing.T) {
+	for _, test := range []struct {
+		variable, flag string
+		every, timeout time.Duration
+	}{
+		{"", "--debug", 10 * time.Second, 5 * time.Second},
+		{"1m", "--keepalive-timeout=7", time.Minute, 7 * time.Second},
+	} {
+		set := pflag.NewFlagSet("", pflag.ContinueOnError)
+		f := AddFlags(set)
+		for _, flag := range f.all() {
+			t.Setenv(variable(flag), "")
+		}
+		t.Setenv("ETCDCTL_KEEPALIVE_TIME", test.variable)
+		if err := errors.Join(set.Parse([]string{test.flag}), f.Load(nil)); err != nil {
+			t.Fatal(err)
+		}
+		config, err := f.config()
+		if err != nil || config.DialKeepAliveTime != test.every || config.DialKeepAliveTimeout != test.timeout {
+			t.Errorf("%+v gave %+v, %v", test, config, err)
+		}
+	}
+}
