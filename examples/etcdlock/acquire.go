@@ -18,6 +18,7 @@ func acquireCommand(s *settings) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "acquire [flags] NAME",
 		Short: "Take a lock for one lease, and print its token",
+		Long:  acquireHelp,
 		Args:  exactArgs(1),
 	}
 	waiting := newWaiting(cmd, os.Stderr) // stdout is for the token
@@ -49,6 +50,7 @@ func renewCommand(s *settings) *cobra.Command {
 	return &cobra.Command{
 		Use:   "renew [flags] NAME TOKEN",
 		Short: "Start a lock's lease again",
+		Long:  renewHelp,
 		Args:  exactArgs(2),
 		RunE: func(_ *cobra.Command, args []string) error {
 			if s.holder == "" {
@@ -75,6 +77,7 @@ func releaseCommand(s *settings) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "release [flags] NAME TOKEN",
 		Short: "Free the grant that has this token",
+		Long:  releaseHelp,
 		Args:  exactArgs(2),
 	}
 	force := cmd.Flags().Bool("force", false, "in place of --holder: free the grant whoever holds it")

@@ -67,6 +67,20 @@ func TestAWaitThatEndsInAnOutageIsNotReportedAsHeld(t *testing.T) {
 	c.wantCode("69")
 }
 
+func TestAShortWaitOnASlowLinkIsNotReportedAsAnOutage(t *testing.T) {
+	t.Parallel()
+	name, link := unique("slow"), cluster.Link()
+	rival(t, name)
+	link.Delay(1200 * time.Millisecond)
+	var waits []*invocation
+	for _, wait := range []string{"3", "4", "5"} { // One ends just after the first answer, which takes a few round trips.
+		waits = append(waits, start(t, link.Endpoints(), "run", "-w", wait, name, "true"))
+	}
+	for _, p := range waits {
+		p.wantExit(exitHeld, "held")
+	}
+}
+
 // selfSigned writes a certificate that is good as its own CA, as a server on loopback and as a client.
 func selfSigned(t *testing.T) (certFile, keyFile string) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/transport"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
 
 	"github.com/etcdlock/etcdlock/etcdtest"
@@ -77,6 +78,11 @@ func TestAJWTStandsInForALogin(t *testing.T) {
 	startCommand(t, env, binary, "run", "--ttl", "5", "x", "sleep", "5").wantExit(0, "")
 	startCommand(t, env, binary, "list", "--user", "alice:wrong").wantExit(exitDenied, "invalid user ID or password")
 	startCommand(t, env, binary, "list", "--auth-jwt-token", "wrong").wantExit(exitDenied, "invalid auth token")
+
+	root := secured.NewClient(func(c *clientv3.Config) { c.Username, c.Password = "root", password })
+	_, err = root.RoleAdd(patiently(t), "outdates-every-token")
+	check(t, err)
+	startCommand(t, env, binary, "list").wantExit(exitDenied, "revision of auth store is old")
 }
 
 func TestALongTimeoutWaitsForEtcdAtTheStart(t *testing.T) {
@@ -130,6 +136,7 @@ func TestAStandbyOutlivesItsCA(t *testing.T) {
 
 	rotated.Store(true)
 	server.RestartMember(0)
+	eventually(t, "the standby to say why", func() bool { return strings.Contains(standby.stderr(), "unknown authority") })
 	check(t, os.Remove(ca))
 	check(t, os.Symlink(newCert, ca))
 	startCommand(t, env, binary, "release", "--force", "x", token).wantExit(0, "")

@@ -3,8 +3,8 @@
 //
 //	etcdlock run -n nightly-backup ./backup.sh
 //
-// The manual is docs/cli.md. The program uses only the library's public API: acquire.go and status.go are the plain
-// uses of it, and run_unix.go shows how to stop work that cannot watch a context.
+// The manual is docs/cli.md. Each command has a file here: acquire.go, status.go and watch.go are plain uses of the
+// library, and run_unix.go shows how to stop work that cannot watch a context. What is not about locks is in internal/.
 package main
 
 import (
@@ -40,11 +40,11 @@ func main() {
 func newRoot() *cobra.Command {
 	root := &cobra.Command{
 		Use:     "etcdlock",
-		Short:   "Run commands under locks in etcd",
+		Long:    rootHelp,
 		Version: "(unknown)",
 		Args:    cobra.ArbitraryArgs,
 		RunE: func(*cobra.Command, []string) error {
-			return usage("want one of the commands run, acquire, renew, release, status and list; see etcdlock --help")
+			return usage("want run, acquire, renew, release, status, list or watch; see etcdlock --help")
 		},
 		SilenceErrors:     true,
 		SilenceUsage:      true,
@@ -57,7 +57,8 @@ func newRoot() *cobra.Command {
 	root.SetFlagErrorFunc(flagError)
 	s := newSettings(root.PersistentFlags())
 	root.PersistentPreRun = func(_ *cobra.Command, args []string) { s.args = args }
-	root.AddCommand(runCommand(s), acquireCommand(s), renewCommand(s), releaseCommand(s), statusCommand(s), listCommand(s))
+	root.AddCommand(runCommand(s), acquireCommand(s), renewCommand(s), releaseCommand(s),
+		statusCommand(s), listCommand(s), watchCommand(s))
 	return root
 }
 
@@ -67,8 +68,8 @@ func flagError(cmd *cobra.Command, err error) error {
 	problem := "malformed flag"
 	if e, ok := errors.AsType[*pflag.InvalidValueError](err); ok {
 		problem = "bad value for --" + e.GetFlag().Name
-		if errors.Is(err, timeflag.ErrSyntax) {
-			problem += ": " + timeflag.ErrSyntax.Error()
+		if errors.Is(err, timeflag.ErrSyntax) || errors.Is(err, errClusterID) {
+			problem += ": " + e.Unwrap().Error()
 		}
 	} else if e, ok := errors.AsType[*pflag.NotExistError](err); ok {
 		problem = "unknown flag --" + e.GetSpecifiedName()

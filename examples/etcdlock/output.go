@@ -17,10 +17,12 @@ import (
 func say(message string) { sayTo(os.Stderr, message) }
 
 func sayTo(w io.Writer, message string) {
-	message = escape(strings.TrimPrefix(message, "etcdlock: "), func(r rune) string {
-		return strings.Trim(strconv.QuoteRune(r), "'")
-	})
-	fmt.Fprintln(w, "etcdlock:", message)
+	fmt.Fprintln(w, "etcdlock:", printable(strings.TrimPrefix(message, "etcdlock: ")))
+}
+
+// printable gives Go's escapes to what is not.
+func printable(s string) string {
+	return escape(s, func(r rune) string { return strings.Trim(strconv.QuoteRune(r), "'") })
 }
 
 // cell returns s as it is if it reads as one word of a table, and otherwise in quotes.
@@ -32,7 +34,7 @@ func cell(s string) string {
 }
 
 // printJSON escapes more than encoding/json does, which stops at C0. The decoded value is the same.
-func printJSON[T record | []record](value T) error {
+func printJSON[T state | record | []record](value T) error {
 	text, err := json.Marshal(value)
 	if err != nil {
 		return err

@@ -25,20 +25,25 @@ func runCommand(s *settings) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:                   "run [flags] NAME {[--] COMMAND [ARG...] | -c SCRIPT}",
 		Short:                 "Run a command under a lock, and stop it if the lock is lost",
+		Long:                  runHelp,
 		DisableFlagsInUseLine: true,
 	}
 	flags := cmd.Flags()
 	flags.SetInterspersed(false) // what follows NAME is the job's
 	o := runOptions{waiting: newWaiting(cmd, os.Stdout)}
-	conflict := flags.IntP("conflict-exit-code", "E", exitHeld, "exit with `CODE`, 0 to 255, if the lock is held")
-	flags.Var(&o.atLeast, "at-least", "keep the lock this long even if the command ends sooner")
-	flags.Var(&o.killAfter, "kill-after", "the time from TERM to KILL (default 2s, or a fifth of --ttl if that is less)")
+	conflict := flags.IntP("conflict-exit-code", "E", exitHeld,
+		"exit with `CODE`, 0 to 255, if the lock is held; with 0, also print nothing")
+	flags.Var(&o.atLeast, "at-least", "keep the lock, and do not exit, until this long after the grant, even if the job fails")
+	flags.Var(&o.killAfter, "kill-after",
+		"the time from TERM to KILL, up to half of --ttl (default 2s, or a fifth of --ttl if that is less)")
 
 	cmd.RunE = func(_ *cobra.Command, args []string) (err error) {
 		if o.command, err = jobCommand(args, cmd.UseLine()); err != nil {
 			return err
 		}
-		o.name = args[0]
+		if o.name = args[0]; !flags.Changed("note") {
+			o.waiting.note = defaultNote(o.command[0])
+		}
 		if *conflict < 0 || *conflict > 255 {
 			return usage("--conflict-exit-code is %d; want 0 to 255", *conflict)
 		}

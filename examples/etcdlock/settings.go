@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -21,6 +23,8 @@ type settings struct {
 	etcd           *connect.Flags
 	prefix, holder string
 	ttl            timeflag.Value
+	clusterID      uint64
+	conn           *connect.Conn // during an action
 }
 
 func newSettings(flags *pflag.FlagSet) *settings {
@@ -28,7 +32,23 @@ func newSettings(flags *pflag.FlagSet) *settings {
 	flags.StringVar(&s.prefix, "prefix", "/etcdlock", "keep locks under `PREFIX` in etcd")
 	flags.StringVar(&s.holder, "holder", "", "the `IDENTITY` in the lock's record (run's default is hostname:pid)")
 	flags.Var(&s.ttl, "ttl", "the lease of a new lock, in whole seconds from 2")
+	flags.Func("cluster-id", "accept no other cluster than `ID`, as check or etcdctl prints it", s.setClusterID)
 	return s
+}
+
+var errClusterID = errors.New("want the ID that etcdlock check prints")
+
+// setClusterID takes hexadecimal, as in etcd's log, and the longer decimal form of etcdctl's JSON.
+func (s *settings) setClusterID(text string) (err error) {
+	digits, hex := strings.CutPrefix(strings.ToLower(strings.TrimSpace(text)), "0x")
+	base := 10
+	if hex || len(digits) <= 16 {
+		base = 16
+	}
+	if s.clusterID, err = strconv.ParseUint(digits, base, 64); err != nil || s.clusterID == 0 {
+		return errClusterID
+	}
+	return nil
 }
 
 // load checks the flags, and completes them from the environment.
@@ -44,9 +64,10 @@ func (s *settings) load() error {
 	return s.etcd.Load(s.args)
 }
 
-func (s *settings) newClient(conn *connect.Conn, cfg etcdlock.Config) (*etcdlock.Client, error) {
-	cfg.Prefix, cfg.Holder, cfg.TTL = s.prefix, s.holder, s.ttl.Duration
-	return etcdlock.New(conn.Client, cfg)
+// complete adds the flags to a command's own Config.
+func (s *settings) complete(cfg etcdlock.Config) etcdlock.Config {
+	cfg.Prefix, cfg.Holder, cfg.TTL, cfg.ClusterID = s.prefix, s.holder, s.ttl.Duration, s.clusterID
+	return cfg
 }
 
 // action is a command's work. A shutdown signal ends its context, but not the connection, so that a lock can still be
@@ -77,7 +98,8 @@ func (s *settings) connect(cfg etcdlock.Config, timeout time.Duration, use actio
 	if err != nil {
 		return cmp.Or(context.Cause(shutdown), err)
 	}
-	client, err := s.newClient(conn, cfg)
+	s.conn = conn
+	client, err := etcdlock.New(conn.Client, s.complete(cfg))
 	if err != nil {
 		return err
 	}

@@ -41,7 +41,8 @@ func AddFlags(command *pflag.FlagSet) *Flags {
 	set := pflag.NewFlagSet("etcdctl", pflag.ContinueOnError)
 	f := &Flags{set: set}
 	f.keepaliveTime.Duration, f.keepaliveTimeout.Duration = 10*time.Second, 5*time.Second
-	set.StringSliceVar(&f.endpoints, "endpoints", []string{defaultEndpoint}, "etcd's `ADDRESSES`, with commas between them")
+	set.StringSliceVar(&f.endpoints, "endpoints", []string{defaultEndpoint},
+		"etcd's `ADDRESSES`, with commas or white space between them")
 	set.Lookup("endpoints").Value = lines{set.Lookup("endpoints").Value}
 	set.StringVarP(&f.domain, "discovery-srv", "d", "", "find the endpoints in the SRV records of `DOMAIN`")
 	set.StringVar(&f.service, "discovery-srv-name", "", "the `SUFFIX` of those records' service name")
@@ -49,13 +50,16 @@ func AddFlags(command *pflag.FlagSet) *Flags {
 	set.StringVar(&f.tls.Cacert, "cacert", "", "trust the CA certificates in `FILE`")
 	set.StringVar(&f.tls.Cert, "cert", "", "present the client certificate in `FILE`")
 	set.StringVar(&f.tls.Key, "key", "", "the `FILE` with that certificate's key")
-	set.BoolVar(&f.tls.InsecureTransport, "insecure-transport", true, "use no TLS unless a scheme or a file asks for it")
+	set.BoolVar(&f.tls.InsecureTransport, "insecure-transport", true,
+		"use no TLS unless a scheme or a file asks for it; if false, use TLS with the system's CAs")
 	set.BoolVar(&f.tls.InsecureSkipVerify, "insecure-skip-tls-verify", false, "use TLS, and trust any server")
 	set.StringVar(&f.user, "user", "", "log in as `NAME[:PASSWORD]`")
 	set.StringVar(&f.password, "password", "", "the user's `PASSWORD`")
 	set.StringVar(&f.token, "auth-jwt-token", "", "present this `JWT` in place of a login")
-	set.Var(&f.DialTimeout, "dial-timeout", "wait this long for etcd at the start")
-	set.Var(&f.CommandTimeout, "command-timeout", "the limit for status, list, renew and release")
+	set.Var(&f.DialTimeout, "dial-timeout",
+		"wait this long for a quorum at the start; by default about 5s, or 15s if a login goes unanswered")
+	set.Var(&f.CommandTimeout, "command-timeout",
+		"the limit for status, list, renew and release, and their default --dial-timeout")
 	set.Var(&f.keepaliveTime, "keepalive-time", "ping a connection that has been silent this long")
 	set.Var(&f.keepaliveTimeout, "keepalive-timeout", "drop it if the answer takes longer than this")
 	set.IntVar(&f.maxSend, "max-request-bytes", 0, "send no message larger than `BYTES`")

@@ -1,0 +1,63 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/etcdlock/etcdlock"
+)
+
+func watchCommand(s *settings) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "watch [flags] NAME",
+		Short: "Show who holds a lock, now and at each change",
+		Long:  watchHelp,
+		Args:  exactArgs(1),
+	}
+	asJSON := cmd.Flags().Bool("json", false, "print a JSON object on each line")
+	cmd.RunE = func(_ *cobra.Command, args []string) error {
+		name := args[0]
+		return s.withClient(etcdlock.Config{}, func(ctx context.Context, client *etcdlock.Client) error {
+			var shown *etcdlock.Grant
+			away := false
+			for grant, err := range client.Observe(ctx, name) {
+				// An outage at the start is more likely a wrong endpoint, and ends this command as it does the others.
+				if errors.Is(err, etcdlock.ErrUnavailable) && shown != nil && ctx.Err() == nil {
+					say(fmt.Sprintf("%v; still watching", err))
+					away = true
+					continue
+				}
+				if err != nil {
+					return err
+				}
+				if away {
+					say("etcd is back")
+				}
+				if shown == nil || grant != *shown {
+					if err := printChange(stateOf(name, grant), *asJSON); err != nil {
+						return err
+					}
+				}
+				shown, away = &grant, false
+			}
+			return ctx.Err()
+		})
+	}
+	return cmd
+}
+
+func printChange(s state, asJSON bool) error {
+	if asJSON {
+		return printJSON(s)
+	}
+	is := "free"
+	if s.Held {
+		is = fmt.Sprintf("held by %s with token %d", cell(*s.Holder), s.Token)
+	}
+	_, err := fmt.Println(time.Now().Format(time.RFC3339), cell(s.Name), "is", is)
+	return err
+}
