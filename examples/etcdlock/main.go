@@ -44,7 +44,7 @@ func newRoot() *cobra.Command {
 		Version: "(unknown)",
 		Args:    cobra.ArbitraryArgs,
 		RunE: func(*cobra.Command, []string) error {
-			return usage("want run, acquire, renew, release, status, list or watch; see etcdlock --help")
+			return usage("want run, acquire, renew, release, status, list, watch or check; see etcdlock --help")
 		},
 		SilenceErrors:     true,
 		SilenceUsage:      true,
@@ -58,7 +58,7 @@ func newRoot() *cobra.Command {
 	s := newSettings(root.PersistentFlags())
 	root.PersistentPreRun = func(_ *cobra.Command, args []string) { s.args = args }
 	root.AddCommand(runCommand(s), acquireCommand(s), renewCommand(s), releaseCommand(s),
-		statusCommand(s), listCommand(s), watchCommand(s))
+		statusCommand(s), listCommand(s), watchCommand(s), checkCommand(s))
 	return root
 }
 
