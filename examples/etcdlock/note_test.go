@@ -1,0 +1,98 @@
+//go:build linux || darwin
+
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/etcdtest"
+)
+
+func TestASecretInPlaceOfTheProgramNeverReachesEtcd(t *testing.T) {
+	t.Parallel()
+	prefix, etcd := "/"+unique("secret"), cluster.Client()
+	history := etcd.Watch(patiently(t), prefix+"/", clientv3.WithPrefix(), clientv3.WithCreatedNotify())
+	<-history
+	for _, program := range []string{"/bin/echo -u alice:hunter2 /hunter2", "PASSWORD=hunter2"} {
+		start(t, cluster.Endpoints(), "run", "--prefix", prefix, "x", program, "true").wantExit(127, ".")
+	}
+	start(t, cluster.Endpoints(), "run", "--prefix", prefix, "x", "true", "hunter2").wantExit(0, "")
+	for changes := range history {
+		for _, event := range changes.Events {
+			if value := string(event.Kv.Value); strings.Contains(value, "hunter2") {
+				t.Errorf("%s was set to %q", event.Kv.Key, value)
+			} else if strings.HasSuffix(value, " true") {
+				return
+			}
+		}
+	}
+	t.Error("the last run left no note")
+}
+
+func TestSinceCountsFromTheGrantAndNotFromTheWait(t *testing.T) {
+	t.Parallel()
+	name := unique("since")
+	first := rival(t, name)
+	p := start(t, cluster.Endpoints(), "acquire", "--holder", "second", "--note", "next", "--ttl", "1m", "--verbose", name)
+	eventually(t, "the wait", func() bool { return strings.Contains(p.stderr(), "waiting for") })
+	waiting := time.Now()
+	check(t, first.Release(patiently(t)))
+	p.line()
+	record, err := newClient(t).Inspect(patiently(t), name)
+	if check(t, err); record.Note != "next" || record.Since.Before(waiting) {
+		t.Errorf("got %+v; want the note, and a time after %v", record, waiting)
+	}
+}
+
+func TestListReadsNotesByThePage(t *testing.T) {
+	t.Parallel()
+	const locks = 1100 // more than a page
+	var requests atomic.Int64
+	server := etcdtest.New(t, editReplies(func(request, reply any, err error) (any, error) {
+		switch request.(type) {
+		case *pb.RangeRequest, *pb.LeaseTimeToLiveRequest:
+			requests.Add(1)
+		}
+		return reply, err
+	}))
+	client, err := etcdlock.New(server.Client(), etcdlock.Config{TTL: 10 * time.Minute, ShareLeases: true})
+	check(t, err)
+	var grants sync.WaitGroup
+	for i := range locks {
+		grants.Go(func() {
+			if _, err := client.Acquire(patiently(t), fmt.Sprint(i), etcdlock.WithNote(fmt.Sprint("for ", i))); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	grants.Wait()
+	client.Close()
+	_, err = server.Client().Put(patiently(t), fmt.Sprintf("/etcdlock/%02d/7", etcdlock.Shard("7")), "a later holder")
+	check(t, err)
+
+	requests.Store(0)
+	var listed []record
+	check(t, json.Unmarshal([]byte(start(t, server.Endpoints(), "list", "--json").line()), &listed))
+	if n := requests.Load(); len(listed) != locks || n > locks/10 {
+		t.Errorf("%d locks in %d requests; want %d in a few", len(listed), n, locks)
+	}
+	for _, r := range listed {
+		want := "for " + r.Name
+		if r.Name == "7" {
+			want = ""
+		}
+		if r.Note != want || r.Since.IsZero() != (want == "") {
+			t.Fatalf("%s has the note %q since %v; want %q", r.Name, r.Note, r.Since, want)
+		}
+	}
+}
