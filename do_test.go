@@ -89,3 +89,57 @@ func TestDoReportsNoLossWhenTheLeaseEndsOnlyAfterTheWork(t *testing.T) {
 	r.link.Heal()
 	noError(t, <-result)
 }
+
+func TestInterruptedErrorTellsFinishedWorkFromWorkThatWasCutShort(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	interrupt := func(ctx context.Context, result func(context.Context) error) (*etcdlock.InterruptedError, error) {
+		err := r.Do(ctx, "x", func(ctx context.Context, _ etcdlock.Token) error {
+			r.put(r.key("x"), "by hand")
+			await(t, "the work's context to end", ctx.Done())
+			return result(ctx)
+		})
+		r.deleteRecord("x")
+		interrupted, ok := errors.AsType[*etcdlock.InterruptedError](err)
+		equal(t, "the error's being an InterruptedError", ok, true)
+		isError(t, interrupted.Cause, etcdlock.ErrLost)
+		return interrupted, err
+	}
+
+	finished, err := interrupt(t.Context(), func(context.Context) error { return nil })
+	noError(t, finished.Work)
+	mentions(t, err, `"x"`)
+
+	stale := &etcdlock.StaleError{Token: 1, Largest: 2}
+	cutShort, err := interrupt(t.Context(), func(ctx context.Context) error { return errors.Join(errWork, stale, ctx.Err()) })
+	isError(t, err, etcdlock.ErrLost, errWork, etcdlock.ErrStale)
+	isError(t, cutShort.Work, errWork, etcdlock.ErrStale, context.Canceled)
+	found, _ := errors.AsType[*etcdlock.StaleError](err)
+	equal(t, "the work's own error", found, stale)
+	mentions(t, err, errWork.Error())
+
+	ctx, cancel := context.WithCancel(t.Context())
+	_, err = interrupt(ctx, func(ctx context.Context) error { cancel(); return ctx.Err() })
+	isError(t, err, etcdlock.ErrLost, context.Canceled)
+
+	equal(t, "the error of work that kept its lock", r.Do(t.Context(), "x", func(context.Context, etcdlock.Token) error {
+		return errWork
+	}), errWork)
+}
+
+func TestWorksContextHasEndedWhenCloseReturns(t *testing.T) {
+	t.Parallel()
+	eachWay(t, func(t *testing.T, take way) {
+		r := newRig(t, etcdlock.Config{})
+		j := r.begin(take)
+		done := j.ctx.Done()
+		noError(t, r.Close())
+		select {
+		case <-done:
+		default:
+			t.Fatal("the context is still live")
+		}
+		isError(t, context.Cause(j.ctx), etcdlock.ErrClosed)
+		equal(t, "the record's being there while the work runs", r.holds(j.Name, j.Token), true)
+	})
+}

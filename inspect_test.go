@@ -4,9 +4,12 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
+	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
 
@@ -95,4 +98,31 @@ func TestListStreamsManyRecordsInBoundedMemory(t *testing.T) {
 	if n := r.sent("Range") - requests; n > 3 {
 		t.Fatalf("%d requests for the first record", n)
 	}
+}
+
+func TestListPrefixReadsOnlyTheNamesThatBeginWithIt(t *testing.T) {
+	t.Parallel()
+	var others atomic.Int32
+	r := newRigOn(t, shared, etcdlock.Config{ShareLeases: true}, onReply(func(_, reply any) {
+		if page, ok := reply.(*pb.RangeResponse); ok {
+			for _, kv := range page.Kvs {
+				if !strings.Contains(string(kv.Key), "/job/") {
+					others.Add(1)
+				}
+			}
+		}
+	}))
+	want := append(numbered("job/", 30), "job/", "job/é")
+	for _, name := range slices.Concat(want, numbered("job0", 30), numbered("a", 30), []string{"job", "Job/1"}) {
+		r.lock(name, etcdlock.WithNote("no record"))
+	}
+	var got []string
+	for g, err := range r.ListPrefix(t.Context(), "job/") {
+		noError(t, err)
+		got = append(got, g.Name)
+	}
+	slices.Sort(got)
+	slices.Sort(want)
+	equal(t, "the names", fmt.Sprint(got), fmt.Sprint(want))
+	equal(t, "the other keys that were read", others.Load(), 0)
 }

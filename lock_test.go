@@ -46,11 +46,11 @@ func TestReleaseReportsALossThatNobodyHadNoticed(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	noError(t, r.etcd.Watcher.Close())
-	for _, attempts := range []int{1, 4} { // On a slow link probes follow the release.
+	for _, caught := range []int{1, 4} { // On a slow link probes follow the release.
 		var healing sync.WaitGroup
 		answerLate := func() {
 			r.link.HoldRequests()
-			healing.Go(func() { r.link.WaitCaught(attempts); r.link.Heal() })
+			healing.Go(func() { r.link.WaitCaught(caught); r.link.Heal() })
 		}
 		var g etcdlock.Grant
 		isError(t, r.Do(within(t, soon), "x", func(_ context.Context, token etcdlock.Token) error {
@@ -233,4 +233,18 @@ func TestClosingTheClientAndThenEtcdLeavesNoOrphan(t *testing.T) {
 	_, err := result()
 	isError(t, err, etcdlock.ErrClosed)
 	r.awaitFree("x")
+}
+
+func TestClientCmpHoldsOnlyForTheCurrentGrantOfThatName(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{})
+	j := r.begin(byDo("x"))
+	equal(t, "the holder's token", r.holds("x", j.Token), true)
+	equal(t, "an older token", r.holds("x", j.Token-1), false)
+	equal(t, "a later token", r.holds("x", j.Token+1), false)
+	equal(t, "the token for another name", r.holds("y", j.Token), false)
+	noError(t, j.finish())
+	for _, token := range []etcdlock.Token{j.Token, 0, -1} {
+		equal(t, fmt.Sprint("token ", token, " of a free lock"), r.holds("x", token), false)
+	}
 }

@@ -47,6 +47,9 @@ func TestMain(m *testing.M) {
 const (
 	soon    = 30 * time.Second // bounds a wait for something that must happen
 	longTTL = 5 * time.Minute  // for tests in which no lease may run out, or be renewed
+
+	attempts = 8                      // at something that a pause can spoil
+	notice   = 250 * time.Millisecond // in which a change in etcd is promised to show
 )
 
 var prefixes atomic.Int64
@@ -65,6 +68,7 @@ type rig struct {
 
 	mu       sync.Mutex
 	requests []string // by method, with "Nested", "Read", "Probe" or "Raise" for those kinds of Txn
+	txns     []*pb.TxnRequest
 	events   []etcdlock.Event
 	leases   []clientv3.LeaseID
 	watches  []*pb.WatchCreateRequest
@@ -98,9 +102,57 @@ func (r *rig) steal(hedgesPass bool) (caught <-chan struct{}, deliver func() (wr
 	})
 	return done, func() bool {
 		<-done
-		resp, err := pb.NewKVClient(r.cluster.Client().ActiveConnection()).Txn(within(r.t, soon), stolen)
-		noError(r.t, err)
-		return resp.Succeeded
+		return r.resend(stolen)
+	}
+}
+
+// resend delivers a request past the link, as a member that had held it back would.
+func (r *rig) resend(txn *pb.TxnRequest) (succeeded bool) {
+	r.t.Helper()
+	resp, err := pb.NewKVClient(r.cluster.Client().ActiveConnection()).Txn(within(r.t, soon), txn)
+	noError(r.t, err)
+	return resp.Succeeded
+}
+
+// interceptFirst puts an interceptor before the one that is set.
+func (r *rig) interceptFirst(first interceptor) {
+	next := r.before.Load()
+	r.intercept(func(ctx context.Context, request string, message any) error {
+		if err := first(ctx, request, message); err != nil || next == nil {
+			return err
+		}
+		return (*next)(ctx, request, message)
+	})
+}
+
+// block keeps the requests of one kind from etcd until open is called.
+func (r *rig) block(kind string) (open func()) {
+	opened := make(chan struct{})
+	r.interceptFirst(func(ctx context.Context, request string, _ any) error {
+		if request != kind {
+			return nil
+		}
+		select {
+		case <-opened:
+			return nil
+		case <-ctx.Done():
+			return status.FromContextError(ctx.Err()).Err()
+		}
+	})
+	return sync.OnceFunc(func() { close(opened) })
+}
+
+// onReply shows an etcd client's unary requests that succeed to see, which may change the reply.
+func onReply(see func(request, reply any)) func(*clientv3.Config) {
+	return func(c *clientv3.Config) {
+		c.DialOptions = append(c.DialOptions, grpc.WithChainUnaryInterceptor(
+			func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+				err := invoke(ctx, method, req, reply, cc, opts...)
+				if err == nil {
+					see(req, reply)
+				}
+				return err
+			}))
 	}
 }
 
@@ -137,6 +189,15 @@ func (r *rig) rival() *rig {
 	return newRigOn(r.t, r.cluster, etcdlock.Config{Prefix: r.cfg.Prefix, Holder: "rival"}, nil)
 }
 
+// sibling returns another Client with the same Config, on the same etcd client.
+func (r *rig) sibling() *etcdlock.Client {
+	r.t.Helper()
+	c, err := etcdlock.New(r.etcd, r.cfg)
+	noError(r.t, err)
+	r.t.Cleanup(func() { noError(r.t, c.Close()) })
+	return c
+}
+
 func (r *rig) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	request := path.Base(method)
 	if txn, ok := req.(*pb.TxnRequest); ok && txn.Success[0].GetRequestTxn() != nil {
@@ -149,6 +210,11 @@ func (r *rig) unary(ctx context.Context, method string, req, reply any, cc *grpc
 		request = "Raise"
 	}
 	r.note(request)
+	if txn, ok := req.(*pb.TxnRequest); ok {
+		r.mu.Lock()
+		r.txns = append(r.txns, txn)
+		r.mu.Unlock()
+	}
 	if before := r.before.Load(); before != nil {
 		if err := (*before)(ctx, request, req); err != nil {
 			return err
@@ -232,6 +298,8 @@ func (s notedStream) RecvMsg(m any) error {
 		s.r.note("news")
 	} else if ok && err == nil && !resp.Canceled {
 		s.r.note("progress")
+	} else if ok && err == nil {
+		s.r.note("unwatched")
 	}
 	return err
 }
@@ -254,6 +322,22 @@ func (r *rig) afterNextWrite(action func()) {
 	}
 }
 
+// loseNextReply lets etcd apply the next request of a kind, and keeps the answer from that attempt alone.
+func (r *rig) loseNextReply(kind string) {
+	var first sync.Once
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.after = func(request string) {
+		lost := false
+		if request == kind {
+			first.Do(func() { lost = true })
+		}
+		if lost {
+			<-r.t.Context().Done()
+		}
+	}
+}
+
 // sent counts the requests of these kinds, or of all.
 func (r *rig) sent(kinds ...string) (n int) {
 	r.mu.Lock()
@@ -264,6 +348,32 @@ func (r *rig) sent(kinds ...string) (n int) {
 		}
 	}
 	return n
+}
+
+// sentTxns returns the transactions so far, whether or not they reached etcd.
+func (r *rig) sentTxns() []*pb.TxnRequest {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Clone(r.txns)
+}
+
+// costs checks the unary requests of a call. A pause adds hedged ones, so one call that is exact will do.
+func (r *rig) costs(want string, call func()) {
+	r.t.Helper()
+	var got []string
+	for range attempts {
+		before := r.sent()
+		call()
+		r.mu.Lock()
+		got = slices.DeleteFunc(slices.Clone(r.requests[before:]), func(request string) bool {
+			return slices.Contains([]string{"Watch", "watching", "unwatched", "news", "progress", "LeaseKeepAlive", "keepalive"}, request)
+		})
+		r.mu.Unlock()
+		if strings.Join(got, " ") == want {
+			return
+		}
+	}
+	r.t.Fatalf("the requests are %v; want %s", got, want)
 }
 
 func (r *rig) reported(kind etcdlock.EventKind) []etcdlock.Event {
@@ -346,6 +456,32 @@ func (r *rig) alive(id clientv3.LeaseID) bool {
 	return resp.GrantedTTL > 0
 }
 
+// put writes a key past the link, and returns the revision.
+func (r *rig) put(key, value string, opts ...clientv3.OpOption) int64 {
+	r.t.Helper()
+	resp, err := r.cluster.Client().Put(within(r.t, soon), key, value, opts...)
+	noError(r.t, err)
+	return resp.Header.Revision
+}
+
+// stored returns the keys in etcd that are under the prefix, but for the guards.
+func (r *rig) stored() (keys []string) {
+	r.t.Helper()
+	resp, err := r.cluster.Client().Get(within(r.t, soon), r.cfg.Prefix+"/", clientv3.WithPrefix(), clientv3.WithKeysOnly())
+	noError(r.t, err)
+	for _, kv := range resp.Kvs {
+		if key := string(kv.Key); !strings.HasPrefix(key, r.cfg.Prefix+"/leases/") {
+			keys = append(keys, key)
+		}
+	}
+	return keys
+}
+
+func (r *rig) awaitEmpty() {
+	r.t.Helper()
+	eventually(r.t, "every record and note to go", func() bool { return len(r.stored()) == 0 })
+}
+
 // deleteRecord does what an operator might.
 func (r *rig) deleteRecord(name string) {
 	r.t.Helper()
@@ -400,6 +536,50 @@ func eventually(t *testing.T, what string, condition func() bool) {
 		case <-limit:
 			t.Fatalf("waited in vain for %s", what)
 		}
+	}
+}
+
+// promptly checks a promise that has a time in it. A busy machine can slow any attempt, but speeds none up, so one that
+// is within the limit will do.
+func promptly(t *testing.T, limit time.Duration, attempt func() time.Duration) {
+	t.Helper()
+	var took []time.Duration
+	for range attempts {
+		if took = append(took, attempt()); slices.Min(took) <= limit {
+			return
+		}
+	}
+	t.Fatalf("it took %v; want at most %v", took, limit)
+}
+
+func await(t *testing.T, what string, done <-chan struct{}) {
+	t.Helper()
+	select {
+	case <-done:
+	case <-time.After(soon):
+		t.Fatalf("waited in vain for %s", what)
+	}
+}
+
+// later starts a call, and returns a function that waits for it.
+func later(call func() error) func() error {
+	result := sync.OnceValue(call)
+	go result() //nolint:errcheck // The caller gets the same result.
+	return result
+}
+
+func numbered(prefix string, n int) []string {
+	names := make([]string, n)
+	for i := range names {
+		names[i] = fmt.Sprint(prefix, i)
+	}
+	return names
+}
+
+func mentions(t *testing.T, err error, text string) {
+	t.Helper()
+	if !strings.Contains(fmt.Sprint(err), text) {
+		t.Fatalf("error %q does not mention %q", fmt.Sprint(err), text)
 	}
 }
 

@@ -2,6 +2,7 @@ package etcdlock_test
 
 import (
 	"context"
+	"math"
 	"strings"
 	"testing"
 	"time"
@@ -9,13 +10,11 @@ import (
 	"github.com/etcdlock/etcdlock"
 )
 
-func isInvalid(t *testing.T, err error, mentions ...string) {
+func isInvalid(t *testing.T, err error, texts ...string) {
 	t.Helper()
 	isError(t, err, etcdlock.ErrInvalid)
-	for _, mention := range mentions {
-		if !strings.Contains(err.Error(), mention) {
-			t.Fatalf("error %q does not mention %q", err, mention)
-		}
+	for _, text := range texts {
+		mentions(t, err, text)
 	}
 }
 
@@ -49,6 +48,38 @@ func TestBadArgumentsAreInvalidBeforeAnyRequest(t *testing.T) {
 	_, err := r.Acquire(within(t, 0), "x")
 	isError(t, err, context.DeadlineExceeded)
 	equal(t, "the number of requests", r.sent(), 0)
+}
+
+func TestBadListsAndOptionsAreInvalidBeforeAnyRequest(t *testing.T) {
+	t.Parallel()
+	r, ctx := newRig(t, etcdlock.Config{}), t.Context()
+	for _, empty := range [][]string{nil, {}} {
+		isInvalid(t, r.DoAll(ctx, empty, nothing), "0 names", "1 to 32")
+		isInvalid(t, r.DoAny(ctx, empty, noWork), "0 names", "1 to 1024")
+	}
+	isInvalid(t, r.DoAll(ctx, numbered("", 33), nothing), "33 names", "1 to 32")
+	isInvalid(t, r.DoAny(ctx, numbered("", 1025), noWork), "1025 names", "1 to 1024")
+	isInvalid(t, r.DoAll(ctx, []string{"a", "b"}, nil), "work")
+	isInvalid(t, r.DoAny(ctx, []string{"a", "b"}, nil), "work")
+	for text, cause := range map[string]string{
+		"": "empty", strings.Repeat("n", 1025): "1025 bytes", "m\nb": "control", "\xff": "not UTF-8",
+	} {
+		isInvalid(t, r.DoAll(ctx, []string{"a", text, "z"}, nothing), "name", cause, "1024")
+		isInvalid(t, r.DoAny(ctx, []string{"a", text, "z"}, noWork), "name", cause, "1024")
+		isInvalid(t, r.Do(ctx, "x", nothing, etcdlock.WithNote(text)), "note", cause, "256")
+		isInvalid(t, lastError(r.Observe(within(t, soon), text)), "name", cause, "1024")
+		if text != "" {
+			isInvalid(t, lastError(r.ListPrefix(ctx, text)), "prefix", cause, "1024")
+		}
+	}
+	for _, take := range ways {
+		isInvalid(t, take(ctx, r.Client, noWork, etcdlock.WithNote(strings.Repeat("n", 257))), "note has 257 bytes", "256")
+		isInvalid(t, take(ctx, r.Client, noWork, etcdlock.WithMaxWait(-time.Second)), "WithMaxWait is -1s", "0 or more")
+		isInvalid(t, take(ctx, r.Client, noWork, etcdlock.WithMinHold(-time.Second)), "WithMinHold is -1s", "from 0")
+		isInvalid(t, take(ctx, r.Client, noWork, etcdlock.WithMinHold(math.MaxInt64)), "WithMinHold", "from 0")
+	}
+	equal(t, "the number of requests", r.sent(), 0)
+	equal(t, "the Stats", r.Stats(), etcdlock.Stats{})
 }
 
 func TestNonsenseConfigIsInvalid(t *testing.T) {
