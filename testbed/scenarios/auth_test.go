@@ -151,28 +151,27 @@ func TestWatchOnACutOffMemberDoesNotHangAClientWithAPassword(t *testing.T) {
 	})
 }
 
-// These run one after another, beside the other scenarios. Six clusters that each renew 1,000 locks are more than a
-// small machine can carry.
 func TestPasswordCostsNoLockAndNoLoginForEachRenewal(t *testing.T) {
 	t.Parallel()
 	jwt := "--auth-token=jwt,sign-method=ES256,ttl=5s,priv-key=" + newAuthority(t).issue(t, "jwt").keyFile
-	for _, c := range []struct {
-		kind, flag   string
-		ttl          time.Duration
-		tokensExpire bool
-	}{
-		{"Simple token of 5 min", "--auth-token-ttl=300", defaultTTL, false},
-		// A simple token expires only when unused. The locks' renewals are spread over as long as their acquires took,
-		// and at the default TTL that can leave no gap.
-		{"Simple token of 1 s", "--auth-token-ttl=1", 2 * defaultTTL, true},
-		{"JWT of 5 s", jwt, defaultTTL, true},
-	} {
-		for _, version := range cluster.Versions() {
-			t.Run(c.kind+"/"+string(version), func(t *testing.T) {
-				b := newBed(t, withLogins(cluster.Config{Version: version, Flags: []string{c.flag}}))
-				holdWithPassword(b, c.kind, c.ttl, c.tokensExpire)
-			})
-		}
+	holdOnEachVersion(t, "Simple token of 5 min", "--auth-token-ttl=300", defaultTTL, false)
+	holdOnEachVersion(t, "JWT of 5 s", jwt, defaultTTL, true)
+}
+
+// A simple token expires only when unused. The locks' renewals are spread over as long as their acquires took, and at the
+// default TTL that can leave no gap.
+func TestSimpleTokenThatExpiresBetweenRenewalsCostsNoLock(t *testing.T) {
+	t.Parallel()
+	holdOnEachVersion(t, "Simple token of 1 s", "--auth-token-ttl=1", 2*defaultTTL, true)
+}
+
+// holdOnEachVersion takes one after another. Six clusters that each renew 1,000 locks are more than a small machine can
+// carry.
+func holdOnEachVersion(t *testing.T, kind, flag string, ttl time.Duration, tokensExpire bool) {
+	for _, version := range cluster.Versions() {
+		t.Run(kind+"/"+string(version), func(t *testing.T) {
+			holdWithPassword(newBed(t, withLogins(cluster.Config{Version: version, Flags: []string{flag}})), kind, ttl, tokensExpire)
+		})
 	}
 }
 

@@ -94,8 +94,9 @@ func TestResetConnectionMakesEtcdScanNoOldHistory(t *testing.T) {
 		if !slices.ContainsFunc(starts, old) {
 			b.Errorf("a plain watch was resumed from %v, so the scenario shows nothing", starts)
 		}
-		b.report("Connection reset after 300,000 writes: slowest write by others, with a holder and with a plain watch", "%s, %s",
-			millis(stall), millis(plainStall))
+		fault := fmt.Sprintf("Connection reset after %d,000 writes: ", transactions/10)
+		b.report(fault+"slowest write by others", "%s", millis(stall))
+		b.report(fault+"slowest write by others, for a plain watch", "%s", millis(plainStall))
 		b.deleteRecord(b.cluster.Client(), held)
 	})
 }

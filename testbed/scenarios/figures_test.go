@@ -61,7 +61,7 @@ func (f *figureTable) table() string {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	var out strings.Builder
-	fmt.Fprintf(&out, "\n## %s\n\n| Figure |", f.title)
+	fmt.Fprintf(&out, "\n### %s\n\n| Figure |", f.title)
 	for _, version := range cluster.Versions() {
 		fmt.Fprintf(&out, " %s |", version)
 	}

@@ -82,7 +82,8 @@ func TestRestoreWithBumpKeepsTokensGrowing(t *testing.T) {
 		b.awaitLoss(r.vanished)
 		b.report("Restore with a bump: tokens before and after", "%d, %d", r.vanished.Token(), rival.Token())
 
-		b.release(b.acquire(r.locks, "revived"), rival)
+		// Its lease may be one that the old Client still renews, and then only that Client's sweep frees it.
+		b.release(b.acquire(b.locks(), "revived"), rival)
 		b.report("Restore with a bump: a revived lock is free again after", "%s", seconds(time.Since(began)))
 		b.wantError("releasing the vanished lock", r.vanished.Release(b.ctx), etcdlock.ErrLost)
 	})

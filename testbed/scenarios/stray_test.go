@@ -42,7 +42,7 @@ func TestWipedMemberAmongTheEndpointsCostsNoLock(t *testing.T) {
 		}
 
 		for range holders {
-			wantRefused("a new Client with ClusterID", b.reconnecting(etcdlock.Config{ClusterID: id}))
+			wantRefused("a new Client with ClusterID", b.locksOn(b.dial(b.config()), etcdlock.Config{ClusterID: id}))
 		}
 		for time.Since(began) < pastTheLease {
 			for i, locks := range running {
@@ -60,7 +60,7 @@ func TestWipedMemberAmongTheEndpointsCostsNoLock(t *testing.T) {
 		// A new Client without ClusterID believes the first cluster to answer.
 		granted := 0
 		for range holders {
-			if lock, err := b.locks().TryAcquire(b.ctx, taken.Name); err == nil {
+			if lock, err := b.locksOn(b.dial(b.config()), etcdlock.Config{}).TryAcquire(b.ctx, taken.Name); err == nil {
 				granted++
 				_ = lock.Release(b.ctx) // By now it may have heard from the real cluster.
 			}
