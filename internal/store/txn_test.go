@@ -1,0 +1,149 @@
+package store
+
+// What a batch means to a real etcd. The batches are made by hand, since callers cannot choose whom they travel with.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock/etcdtest"
+	"github.com/etcdlock/etcdlock/internal/batch"
+	"github.com/etcdlock/etcdlock/internal/task"
+)
+
+// take is shaped like a grant: it has one compare more than keys.
+func take(value string, keys ...string) *Change {
+	ch := &Change{If: []clientv3.Cmp{HasRevision("guard", 0)}, Else: keys}
+	for _, key := range keys {
+		ch.If, ch.Put = append(ch.If, HasRevision(key, 0)), append(ch.Put, Entry{key, value})
+	}
+	return ch
+}
+
+func TestRequestsOnEtcd(t *testing.T) {
+	cluster := etcdtest.New(t)
+	run := func(name string, id uint64, configure func(*clientv3.Config), test func(*testing.T, *Store)) {
+		t.Run(name, func(t *testing.T) {
+			tasks := new(task.Group)
+			t.Cleanup(tasks.Wait)
+			test(t, New(Config{
+				Etcd: cluster.NewClient(configure), ClusterID: id, HedgeDelay: time.Minute, ProbeKey: "probe", Life: t.Context(), Tasks: tasks,
+			}))
+		})
+	}
+	plain := func(*clientv3.Config) {}
+	send := func(t *testing.T, s *Store, changes ...*Change) []Outcome {
+		t.Helper()
+		outcomes, err := s.sendChanges(t.Context(), changes)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return outcomes
+	}
+
+	run("one of two grants of a key in a batch wins, and one of two releases", 0, plain, func(t *testing.T, s *Store) {
+		out := send(t, s, take("first", "a"), take("second", "b", "a"), take("third", "b"))
+		if !out[0].Wrote || out[1].Wrote || !out[1].Skipped || !out[2].Wrote || s.Cluster.Revision() != out[0].Revision ||
+			string(out[1].Found[1].Value) != "first" || out[1].Found[1].ModRevision != out[0].Revision {
+			t.Fatalf("the grants gave %+v", out)
+		}
+		release := &Change{If: []clientv3.Cmp{HasRevision("a", out[0].Revision)}, Delete: []string{"a"}, Else: []string{"a"}}
+		if out = send(t, s, release, release); !out[0].Wrote || out[1].Wrote {
+			t.Fatalf("the releases gave %+v", out)
+		}
+	})
+
+	run("a grant that was skipped for one that failed is sent again", 0, plain, func(t *testing.T, s *Store) {
+		send(t, s, take("held", "held"))
+		attempts, inner := 0, s.puts.Send
+		s.puts.Send = func(ctx context.Context, changes []*Change) ([]Outcome, error) {
+			if attempts++; attempts > 1 {
+				return inner(ctx, changes)
+			}
+			out, err := inner(ctx, append([]*Change{take("other", "held", "free")}, changes...))
+			if err != nil {
+				return nil, err
+			}
+			return out[1:], nil
+		}
+		if out, unknown, err := s.Write(t.Context(), time.Now(), take("mine", "free")); !out.Wrote || unknown || err != nil || attempts != 2 {
+			t.Fatalf("got %+v, %v, %v in %d attempts", out, unknown, err, attempts)
+		}
+	})
+
+	run("a full batch fits the default limit", 0, plain, func(t *testing.T, s *Store) {
+		for _, width := range []int{1, 32} {
+			var keys []string
+			for i := range width {
+				keys = append(keys, fmt.Sprint("wide", width, "/", i))
+			}
+			changes := []*Change{take("", keys...)}
+			for i := range batch.MaxSize - changes[0].size() {
+				changes = append(changes, take("", fmt.Sprint("narrow", width, "/", i)))
+			}
+			if out := send(t, s, changes...); slices.ContainsFunc(out, func(o Outcome) bool { return !o.Wrote }) {
+				t.Fatalf("got %+v", out)
+			}
+		}
+	})
+
+	run("a lease has the chosen ID, and is made once", 0, plain, func(t *testing.T, s *Store) {
+		if ttl, err := s.GrantLease(t.Context(), 77, time.Hour); ttl != time.Hour || err != nil {
+			t.Fatalf("got %v: %v", ttl, err)
+		}
+		if _, err := s.GrantLease(t.Context(), 77, time.Hour); !errors.Is(err, rpctypes.ErrLeaseExist) {
+			t.Fatalf("a second grant gave %v", err)
+		}
+		ch := take("", "leased")
+		ch.Lease = 77
+		send(t, s, ch)
+		for id, keys := range map[clientv3.LeaseID][]string{77: {"leased"}, 78: nil} {
+			state, err := s.Lease(t.Context(), id, clientv3.WithAttachedKeys())
+			if err != nil || state.Known != (id == 77) || !slices.Equal(state.Keys, keys) {
+				t.Errorf("lease %d is %+v: %v", id, state, err)
+			}
+			if alive, err := s.KeepAliveOnce(t.Context(), id); err != nil || (alive.TTL > 0) != (id == 77) || alive.Term == 0 {
+				t.Errorf("lease %d was renewed as %+v: %v", id, alive, err)
+			}
+		}
+	})
+
+	run("answers shrink to what the client takes", 0, func(cfg *clientv3.Config) { cfg.MaxCallRecvMsgSize = 16 << 10 }, func(t *testing.T, s *Store) {
+		var keys []string
+		for i := range 40 {
+			keys = append(keys, fmt.Sprint("long/", i, strings.Repeat("x", 1000)))
+		}
+		send(t, s, take("", keys...))
+		reads, err := s.Read(t.Context(), keys...)
+		if err != nil || !slices.EqualFunc(reads, keys, func(r Read, key string) bool { return r.Found != nil && string(r.Found.Key) == key }) {
+			t.Errorf("%d reads: %v", len(reads), err)
+		}
+		if page, more, err := s.Page(t.Context(), "long/", "long0"); len(page) == 0 || !more || err != nil {
+			t.Errorf("a page of %d, %v: %v", len(page), more, err)
+		}
+	})
+
+	run("no answer of another cluster counts", 1, plain, func(t *testing.T, s *Store) {
+		errs := map[string]error{}
+		_, _, errs["Write"] = s.Write(t.Context(), time.Now(), take("", "stray"))
+		_, errs["Read"] = s.Read(t.Context(), "stray")
+		_, _, errs["Page"] = s.Page(t.Context(), "stray", "straz")
+		_, errs["GrantLease"] = s.GrantLease(t.Context(), 99, time.Hour)
+		_, errs["Lease"] = s.Lease(t.Context(), 99)
+		_, errs["KeepAliveOnce"] = s.KeepAliveOnce(t.Context(), 99)
+		_, errs["Renew"] = s.Renew(t.Context(), 99, []string{"stray"}, func([]Read) { t.Error("its reads were handed over") })
+		for call, err := range errs {
+			if !errors.Is(err, ErrWrongCluster) {
+				t.Errorf("%s gave %v", call, err)
+			}
+		}
+	})
+}
