@@ -5,7 +5,7 @@ import "time"
 // Stats is what a [Client] is doing, and has done. Each name of a [Client.DoAll] counts as a lock. [Client.Renew] and
 // [Client.Release] count for nothing, since their grants may be any Client's.
 type Stats struct {
-	Held        int           // locks that have not ended
+	Held        int           // locks that have not ended; one that was released within WithMinHold has
 	Waiting     int           // calls that are waiting for a lock
 	Leases      int           // leases that are being renewed, idle ones too
 	LongestHold time.Duration // of the locks held now

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -53,8 +54,8 @@ func (b *Batcher[Q, A]) dequeue(queue *[]*request[Q, A], room int) *batch[Q, A] 
 // deliver settles each request, and calls again before any attempt but the first.
 func (b *Batcher[Q, A]) deliver(ctx context.Context, requests []*request[Q, A], again func()) {
 	var attempts atomic.Int32
-	newest := requests[len(requests)-1].call.began
-	_, err := hedge.Do(ctx, b.Hedger, newest, func(ctx context.Context) (struct{}, error) {
+	newest := slices.MaxFunc(requests, func(x, y *request[Q, A]) int { return x.call.began.Compare(y.call.began) })
+	_, err := hedge.Do(ctx, b.Hedger, newest.call.began, func(ctx context.Context) (struct{}, error) {
 		if attempts.Add(1) > 1 {
 			again()
 		}

@@ -131,14 +131,16 @@ func (r *request[T]) supervise(ctx context.Context, first, deadline time.Time) r
 			case !time.Now().Before(deadline):
 				return result[T]{err: failure}
 			case allowed > 0:
-				allowed--
+				if allowed--; allowed > 0 {
+					grace = 0
+				}
 				r.start(ctx)
 				next.Reset(task.Jitter(h.Delay) + grace)
 			case overtaken:
 				allowed = 2 // With two endpoints, probes and single attempts would take turns, and meet one member each.
 				next.Reset(grace)
 			default:
-				probed = h.probe(ctx, h.Silence(first))
+				probed = h.probe(ctx)
 				next.Reset(task.Jitter(h.Delay))
 			}
 		case <-probed:

@@ -27,6 +27,7 @@ type Hedger struct {
 	slowest    time.Duration // the longest round trip of late
 	slowestAt  time.Time
 	probedAt   time.Time
+	silentAt   time.Time     // of the first probe since the latest answer
 	probed     chan struct{} // closed when a probe is answered
 }
 
@@ -65,13 +66,17 @@ func (h *Hedger) overtaken(sent time.Time) (grace time.Duration, ok bool) {
 
 // probe finds out whether etcd is answering, and returns a channel that is closed once it is. All slow requests share
 // the probes, which grow rarer as the silence grows longer.
-func (h *Hedger) probe(ctx context.Context, silence time.Duration) <-chan struct{} {
+func (h *Hedger) probe(ctx context.Context) <-chan struct{} {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.probed == nil {
 		h.probed = make(chan struct{})
 	}
-	if sent := time.Now(); sent.Sub(h.probedAt) >= max(h.Delay/2, silence/5) {
+	sent := time.Now()
+	if !h.silentAt.After(h.answeredAt) || sent.Sub(h.probedAt) > Timeout {
+		h.silentAt = sent
+	}
+	if sent.Sub(h.probedAt) >= min(max(h.Delay/2, sent.Sub(h.silentAt)/5), Timeout/5) {
 		h.probedAt = sent
 		h.Tasks.Go(func() {
 			if !h.answered(sent, h.Probe(ctx)) {

@@ -19,8 +19,9 @@ import (
 const (
 	// closeGrace is how long a silent etcd is given for clean-up, after the Pool's life has ended.
 	closeGrace = time.Second
-	// sweepAfter is how many renewal periods pass between the sweeps of a lease that is in use.
-	sweepAfter = 10
+	// A lease is swept every sweepAfter renewal periods while it is in use, and then ever less often, down to one in
+	// sweepAtLeast.
+	sweepAfter, sweepAtLeast = 10, 100
 )
 
 // cleanUp runs work in the background. Its context outlasts the lease's renewals by a TTL, after which the keys have gone
@@ -72,13 +73,10 @@ func (r *Reservation) deleteKeys(ctx context.Context, bound func(key string) cli
 	return errors.Join(errs...)
 }
 
-// persist goes on deleting the keys. If that takes over a TTL, the lease's end will have to do it.
+// persist goes on deleting the keys.
 func (r *Reservation) persist(ctx context.Context, bound func(key string) clientv3.Cmp) {
-	l := r.lease
-	slow := time.AfterFunc(l.pool.cfg.TTL, l.retireNow)
-	defer slow.Stop()
 	for {
-		if err := r.deleteKeys(ctx, bound); err == nil || !l.pauseAfter(ctx, err) {
+		if err := r.deleteKeys(ctx, bound); err == nil || !r.lease.pauseAfter(ctx, err) {
 			return
 		}
 	}
@@ -99,13 +97,14 @@ func (l *lease) noteDrop() {
 	}
 }
 
-// sweepIfDue sweeps less often the longer no reservation has ended. The caller holds the Pool's mutex.
+// sweepIfDue also sweeps after an outage, which may have been a restore that brought released records back. The caller
+// holds the Pool's mutex.
 func (l *lease) sweepIfDue() {
 	now, cfg := time.Now(), &l.pool.cfg
-	if l.sweepAt.IsZero() || now.Before(l.sweepAt) {
+	if l.sweepAt.IsZero() || now.Before(l.sweepAt) && l.failure == nil {
 		return
 	}
-	l.sweepAt = now.Add(max(sweepAfter*cfg.RenewEvery, now.Sub(l.droppedAt)))
+	l.sweepAt = now.Add(min(max(sweepAfter*cfg.RenewEvery, now.Sub(l.droppedAt)), sweepAtLeast*cfg.RenewEvery))
 	cfg.Tasks.Go(func() {
 		err := l.sweep()
 		l.pool.mu.Lock()

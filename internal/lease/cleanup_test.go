@@ -135,7 +135,7 @@ func TestSweepsComeEveryTenRenewalsInUseAndGrowRareAfterIt(t *testing.T) {
 		f.wantSent("lookup", 4)
 		f.reserve("/p/a", false)
 		f.until(time.Hour)
-		f.wantSent("lookup", 4+7) // After 30 s, and then after twice as long each time.
+		f.wantSent("lookup", 4+14) // After 30 s, and then after twice as long each time, up to 5 minutes.
 	})
 }
 

@@ -106,18 +106,15 @@ func (l *lease) raise(ctx context.Context, bound int64) (revision int64, raised 
 
 // clear deletes the keys from the lease: as put at the revision token, or by any attempt if the outcome is unknown. No
 // delete may hit the key of a later Reservation, however late it is applied. So each is bounded, by a revision or by the
-// guard, and the keys stay reserved until that bound has passed.
+// guard, and the keys stay reserved until that bound has passed. If that takes over a TTL, the lease's end will have to
+// do it.
 func (r *Reservation) clear(ctx context.Context, token int64) {
 	l, e := r.lease, r.epoch
+	defer time.AfterFunc(l.pool.cfg.TTL, l.retireNow).Stop()
 	if r.unknown {
 		// The names are freed without waiting for the raise, which may need replies or space that etcd does not give.
-		cfg, cleanAt := &l.pool.cfg, time.Now()
-		for wait := time.Duration(0); !task.Await(ctx, e.raised, wait) && ctx.Err() == nil; wait = cfg.RenewEvery {
-			if r.deleteKeys(ctx, func(string) clientv3.Cmp { return l.guardBelow(e.bound) }) == nil {
-				cleanAt = time.Now()
-			} else if time.Since(cleanAt) > cfg.TTL {
-				l.retireNow()
-			}
+		for wait := time.Duration(0); !task.Await(ctx, e.raised, wait) && ctx.Err() == nil; wait = l.pool.cfg.RenewEvery {
+			_ = r.deleteKeys(ctx, func(string) clientv3.Cmp { return l.guardBelow(e.bound) })
 		}
 		if ctx.Err() != nil {
 			return

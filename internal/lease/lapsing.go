@@ -13,7 +13,6 @@ import (
 // A lapsing lease is never renewed.
 type lapsing struct {
 	id      clientv3.LeaseID
-	ttl     time.Duration
 	ends    time.Time // at the earliest
 	granted bool      // guarded by the Pool's mutex
 }
@@ -26,19 +25,24 @@ func (p *Pool) Lapsing(ctx context.Context, until time.Time) (clientv3.LeaseID, 
 	p.lapsing = slices.DeleteFunc(p.lapsing, func(l *lapsing) bool { return l.ends.Before(now) })
 	i := slices.IndexFunc(p.lapsing, func(l *lapsing) bool { return !l.ends.Before(until) && l.ends.Sub(until) < time.Second })
 	if i < 0 {
-		ttl := max(until.Sub(now), 0).Truncate(time.Second) + time.Second
-		i, p.lapsing = len(p.lapsing), append(p.lapsing, &lapsing{id: p.newID(), ttl: ttl, ends: now.Add(ttl)})
+		i, p.lapsing = len(p.lapsing), append(p.lapsing, &lapsing{id: p.newID(), ends: now.Add(wholeSeconds(until.Sub(now)))})
 	}
 	l, granted := p.lapsing[i], p.lapsing[i].granted
 	p.mu.Unlock()
 	if granted {
 		return l.id, nil
 	}
-	if _, err := p.cfg.Store.GrantLease(ctx, l.id, l.ttl); err != nil && !errors.Is(err, rpctypes.ErrLeaseExist) {
+	if _, err := p.cfg.Store.GrantLease(ctx, l.id, wholeSeconds(l.ends.Sub(now))); err != nil &&
+		!errors.Is(err, rpctypes.ErrLeaseExist) {
 		return 0, err
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	l.granted = true
 	return l.id, nil
+}
+
+// wholeSeconds rounds up, to at least a second.
+func wholeSeconds(d time.Duration) time.Duration {
+	return max(d-1, 0).Truncate(time.Second) + time.Second
 }

@@ -37,6 +37,7 @@ type lease struct {
 	cancel context.CancelFunc
 
 	term            Term
+	extendedAt      time.Time // when the term was learnt
 	expiry, renewal *time.Timer
 	renewed         chan struct{} // if not nil, closed by the next renewal
 	failure         error         // of the latest renewal
@@ -61,7 +62,7 @@ func (p *Pool) guardKey(id clientv3.LeaseID) string {
 
 func (p *Pool) newLease(id clientv3.LeaseID, term Term) *lease {
 	l := &lease{
-		pool: p, id: id, guard: p.guardKey(id), term: term,
+		pool: p, id: id, guard: p.guardKey(id), term: term, extendedAt: time.Now(),
 		keys: map[string]struct{}{}, held: map[*Reservation]struct{}{}, epoch: newEpoch(1),
 	}
 	l.ctx, l.cancel = context.WithCancel(p.cfg.Life)

@@ -164,7 +164,7 @@ func (p *Pool) Reserve(ctx context.Context, keys []string, share bool) (*Reserva
 
 // place reserves the keys if it can do so at once. The lease that was used last is used again, so the others stay idle.
 func (p *Pool) place(keys []string, share bool) *Reservation {
-	if share && len(p.shared) == maxShared {
+	if share && p.doublesUp() {
 		var least *lease
 		for _, l := range p.shared {
 			if !l.reservesAny(keys) && (least == nil || len(l.keys) < len(least.keys)) {
@@ -187,6 +187,11 @@ func (p *Pool) place(keys []string, share bool) *Reservation {
 	return l.reserve(keys)
 }
 
+// doublesUp reports whether those who may share must: there are enough shared leases, or etcd is giving no more.
+func (p *Pool) doublesUp() bool {
+	return len(p.shared) == maxShared || len(p.shared) > 0 && len(p.idle) == 0 && (p.overdue > 0 || p.failure != nil)
+}
+
 // dispatch serves the waiters that can be served.
 func (p *Pool) dispatch() {
 	for _, queue := range []*list.List{&p.sharers, &p.loners} {
@@ -197,7 +202,7 @@ func (p *Pool) dispatch() {
 				p.servedAt = time.Now()
 				queue.Remove(e)
 				close(w.done)
-			} else if !w.share || len(p.shared) < maxShared { // It lacks a lease, and so do those behind it.
+			} else if !w.share || !p.doublesUp() { // It lacks a lease, and so do those behind it.
 				break
 			}
 		}

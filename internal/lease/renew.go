@@ -76,6 +76,7 @@ func (l *lease) startRenewal() { l.pool.cfg.Tasks.Go(l.renew) }
 func (l *lease) renew() {
 	cfg := &l.pool.cfg
 	for pauses := task.Backoff(10*time.Millisecond, cfg.Hedger.Delay); l.ctx.Err() == nil; {
+		began := time.Now()
 		switch term, err := l.renewOnce(); {
 		case err == nil:
 			l.extend(term)
@@ -83,10 +84,10 @@ func (l *lease) renew() {
 		case errors.Is(err, ErrGone):
 			l.gone()
 		case unavailable(err):
-			l.renewalFailed(err)
+			l.renewalFailed(began, err)
 			task.Sleep(l.ctx, pauses.NextBackOff())
 		default: // Such as a changed password, where each try costs a login: all the leases try together, and seldom.
-			l.renewalFailed(err)
+			l.renewalFailed(began, err)
 			step := cfg.RenewEvery / 3
 			task.Sleep(l.ctx, step-time.Since(l.pool.born)%step)
 		}
@@ -109,7 +110,8 @@ func (l *lease) renewOnce() (Term, error) {
 	}
 
 	// Silence is reported while there is still time to act on it, but the requests go on: the link may just be slow.
-	defer time.AfterFunc(p.cfg.TTL/3, func() { l.renewalFailed(hedge.ErrNoAnswer) }).Stop()
+	began := time.Now()
+	defer time.AfterFunc(p.cfg.TTL/3, func() { l.renewalFailed(began, hedge.ErrNoAnswer) }).Stop()
 	return p.renew(l.ctx, l.id, keys, records.check)
 }
 
@@ -120,16 +122,16 @@ func (l *lease) extend(term Term) {
 		p.mu.Unlock()
 		return
 	}
-	l.term = term
+	l.term, l.extendedAt = term, time.Now()
 	l.expiry.Reset(time.Until(term.ValidUntil()))
 	l.renewal.Reset(l.untilRenewal())
 	if l.renewed != nil {
 		close(l.renewed)
 		l.renewed = nil
 	}
+	l.sweepIfDue()
 	l.setFailure(nil)
 	p.grow()
-	l.sweepIfDue()
 	holders := l.holders()
 	p.mu.Unlock()
 	for _, h := range holders {
@@ -137,14 +139,15 @@ func (l *lease) extend(term Term) {
 	}
 }
 
-func (l *lease) renewalFailed(err error) {
+// renewalFailed reports a renewal that began at a time, unless one has succeeded since.
+func (l *lease) renewalFailed(began time.Time, err error) {
 	p := l.pool
 	err = p.cfg.Store.Explain(err)
 	var holders []Holder
 	p.mu.Lock()
-	if l.ctx.Err() == nil {
+	if l.ctx.Err() == nil && !l.extendedAt.After(began) {
 		l.setFailure(err)
-		p.grow()
+		p.dispatch()
 		holders = l.holders()
 	}
 	p.mu.Unlock()

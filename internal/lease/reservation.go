@@ -125,8 +125,9 @@ func (r *Reservation) Hold(ctx context.Context, records []string, token int64, h
 		if _ = l.check(); l.ctx.Err() != nil {
 			return errTooLate
 		}
-		// On a link so slow that no term is ever fresh, one that began after the request is as good as a new lease's.
-		if elapsed(l.term.From, time.Now()) <= max(p.cfg.RenewEvery, l.term.TTL/10*3) || !l.term.From.Before(r.sent) {
+		// On a link so slow that no term is ever fresh, the best there is began after the request and has just arrived.
+		if now := time.Now(); elapsed(l.term.From, now) <= max(p.cfg.RenewEvery, l.term.TTL/10*3) ||
+			!l.term.From.Before(r.sent) && elapsed(l.extendedAt, now) <= p.cfg.Hedger.Delay {
 			r.records, r.token, r.holder = records, token, holder
 			l.held[r] = struct{}{}
 			return nil

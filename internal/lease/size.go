@@ -47,9 +47,12 @@ func (p *Pool) create(id clientv3.LeaseID) {
 		p.file(p.newLease(id, term))
 		return
 	}
-	if p.unanswered = append(p.unanswered, id); unavailable(err) {
+	if !errors.Is(err, ErrEnded) { // The ID may be taken in a stray cluster, whose error has no header to give it away.
+		p.unanswered = append(p.unanswered, id)
+	}
+	if unavailable(err) {
 		p.failure = err
-		p.grow()
+		p.dispatch()
 	} else {
 		p.refuse(err)
 	}

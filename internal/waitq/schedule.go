@@ -205,12 +205,12 @@ func (s Schedule) crowd() (n int) {
 
 // retry is the pause of a queue that does not watch. It grows when etcd is slow.
 func (s Schedule) retry() time.Duration {
-	return max(firstRetry, time.Duration(s.crowd())*min(max(s.roundTrip/2, time.Millisecond), firstRetry))
+	return min(max(firstRetry, time.Duration(s.crowd())*max(s.roundTrip/2, time.Millisecond)), slowestPoll)
 }
 
 // spread is the time over which rivals that hear of one release ask, so that most hear of the next grant first.
 func (s Schedule) spread() time.Duration {
-	each := min(max(s.stood/4, time.Millisecond), 20*time.Millisecond)
+	each := max(min(s.stood/4, 20*time.Millisecond), s.roundTrip/2, time.Millisecond)
 	return min(time.Duration(max(s.crowd()-1, 0))*each, slowestPoll)
 }
 

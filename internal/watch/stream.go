@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/metadata"
 
@@ -193,11 +194,13 @@ func (s *stream) follow(ctx context.Context, key string, f *feed) error {
 		if err := resp.Err(); err != nil {
 			return err
 		}
-		if err := h.cfg.Check(&resp.Header); err != nil {
+		if err := h.cfg.Check(&pb.ResponseHeader{ // The field is a value up to the 3.6 client, and a pointer from 3.7.
+			ClusterId: resp.Header.GetClusterId(), MemberId: resp.Header.GetMemberId(), Revision: resp.Header.GetRevision(),
+		}); err != nil {
 			return err
 		}
 		if resp.Created {
-			s.created(key, f, resp.Header.Revision)
+			s.created(key, f, resp.Header.GetRevision())
 		}
 		for _, ev := range resp.Events {
 			e := Event{Revision: ev.Kv.ModRevision}
