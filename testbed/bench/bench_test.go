@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/xml"
 	"errors"
+	"fmt"
 	"io"
 	"math"
 	"os"
@@ -80,7 +81,7 @@ func TestBadArgumentsAreRefused(t *testing.T) {
 	for command, want := range map[string]string{
 		"tabel": "unknown part", "-rounds 0": "above zero", "-round -1s": "above zero", "-rows cycle": "no row",
 		"-rows (": "-rows", "-rounds 1 soak": "before the flags", "hold -locks 1,x": "above zero",
-		"-etcd v2": "unknown etcd version", "-members 2": "1 or 3", "-ours -svg x": "leaves none",
+		"-etcd v2": "unknown etcd version", "-members 2": "1 or 3", "fleet -ours -svg x": "leaves one",
 		"hold -by x": "want one of", "fleet -rows crowd": "no row", "fleet -members 1,2": "1 or 3",
 		"fleet -etcd v3.7.4,v2": "unknown etcd version",
 	} {
@@ -136,14 +137,21 @@ func TestTheTableAddsUp(t *testing.T) {
 		"| hot, etcdlock | 1,875 | 200 | 3,750 | 3.00 | 3.0 | 6.0 | 0.20 | 3 entries, met; share 0.5, **missed** |",
 		"| wait, etcdlock | 4.0 s | 200 | 100 | 200 | 199ms, **missed** |",
 	}, regexp.QuoteMeta)...)
+}
 
+func TestTheChartPlacesEachSecondOnALogarithmicScale(t *testing.T) {
+	t.Parallel()
 	var svg struct {
-		Text []string `xml:"text"`
+		Text  []string `xml:"text"`
+		Lines []struct {
+			Points string `xml:"points,attr"`
+		} `xml:"polyline"`
 	}
-	if err := xml.Unmarshal(rateChart(rows), &svg); err != nil {
+	drawn := chart([]panel{{title: "a<b", ours: []time.Duration{0, time.Second}, mutex: []time.Duration{time.Minute}}})
+	if err := xml.Unmarshal(drawn, &svg); err != nil {
 		t.Fatal(err)
 	}
-	wantMatches(t, strings.Join(svg.Text, ";"), "a<b;3.00×;goal 4", "Hand-overs, hot;2.50×$")
+	wantMatches(t, fmt.Sprint(svg), "a<b 10ms 100ms 1s 10s", regexp.QuoteMeta("{60.0,100.0} {60.0,220.0 212.5,140.0}"))
 }
 
 func TestTheSoakTellsGrowthFromWarmUpAndNoise(t *testing.T) {

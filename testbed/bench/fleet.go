@@ -5,6 +5,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -33,6 +34,13 @@ type scenario struct {
 }
 
 func (s scenario) faultless() bool { return s.pause == 0 && s.dying == 0 && s.waiters == 0 }
+
+func (s scenario) title() string {
+	if s.dying > 0 {
+		return fmt.Sprintf("%s a second; a process with %s locks is killed", whole(s.rate), whole(s.dying))
+	}
+	return fmt.Sprintf("%s a second; etcd pauses for %v s", whole(s.rate), s.pause.Seconds())
+}
 
 // A fleetRow is a scenario, our way through it, and what must hold.
 type fleetRow struct {
@@ -76,7 +84,7 @@ func (f *fleet) allRows() []fleetRow {
 }
 
 type fleet struct {
-	rows, versions         string
+	rows, versions, svg    string
 	members, detachable    counts
 	oursOnly               bool
 	delay, ttl, steady     time.Duration
@@ -84,12 +92,13 @@ type fleet struct {
 }
 
 func (f *fleet) flags(fs *flag.FlagSet, _ *settings) {
-	f.members, f.detachable = counts{1}, counts{200}
+	f.members, f.detachable = counts{1}, counts{400}
 	ids := append(pluck(f.allRows(), func(r fleetRow) string { return r.id }), rareRow)
 	fs.StringVar(&f.rows, "rows", ".*", "`regexp` for the whole names of the rows to run: "+strings.Join(ids, " "))
 	fs.StringVar(&f.versions, "etcd", string(cluster.V37), fmt.Sprint("all, or a `list` from ", cluster.Versions()))
 	fs.Var(&f.members, "members", "`list` of cluster sizes: 1, 3 or 1,3")
 	fs.Var(&f.detachable, "detachable", "`list` of how many locks the process of death-acquire has")
+	fs.StringVar(&f.svg, "svg", "", "write a chart of the last cluster's faults, by Do and by Mutex, to `file`")
 	fs.BoolVar(&f.oursOnly, "ours", false, "run etcdlock alone")
 	fs.DurationVar(&f.delay, "delay", 5*time.Millisecond, "added to each fdatasync")
 	fs.DurationVar(&f.ttl, "ttl", 10*time.Second, "of locks and sessions")
@@ -108,6 +117,9 @@ func (f *fleet) run(ctx context.Context, e *env) error {
 	rare := wanted.MatchString(rareRow)
 	if len(rows) == 0 && !rare {
 		return fmt.Errorf("-rows %q matches no row: -h lists them", f.rows)
+	}
+	if f.oursOnly && f.svg != "" {
+		return errors.New("-svg draws both sides, and -ours leaves one")
 	}
 	clusters, err := f.clusters()
 	if err != nil {
@@ -166,6 +178,7 @@ func (f *fleet) compare(ctx context.Context, e *env, cfg cluster.Config, rows []
 		e.header("Row", "Locks lost", "Calls failed", "Lease ends /s", "Normal after", "Median / p99, ms", "over Mutex's",
 			"Other's writes failed", "Worst write", "Note", "Result")
 	}
+	var panels []panel
 	baselines := map[scenario]fleetOutcome{}
 	for _, r := range rows {
 		baseline, known := baselines[r.scenario]
@@ -175,10 +188,16 @@ func (f *fleet) compare(ctx context.Context, e *env, cfg cluster.Config, rows []
 			baseline, err = f.runRow(ctx, e, cfg, fleetRow{id: name + "-mutex", scenario: r.scenario, way: byMutex}, baseline)
 			baselines[r.scenario], faults = baseline, errors.Join(faults, err)
 		}
-		_, err := f.runRow(ctx, e, cfg, r, baseline)
+		o, err := f.runRow(ctx, e, cfg, r, baseline)
 		if faults = errors.Join(faults, err); ctx.Err() != nil {
 			break
 		}
+		if r.way == byDo && (r.pause > 0 || r.dying > 0) {
+			panels = append(panels, panel{r.title(), o.deciles, baseline.deciles})
+		}
+	}
+	if f.svg != "" {
+		faults = errors.Join(faults, os.WriteFile(f.svg, chart(panels), 0o644))
 	}
 	return faults
 }

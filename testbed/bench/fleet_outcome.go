@@ -23,6 +23,7 @@ type fleetOutcome struct {
 	normalAfter          time.Duration   // since the fault
 	doneAfter            time.Duration   // until the dead process's last record went, or the last waiter was served
 	left                 int             // records that stayed, or waiters that were not served
+	deciles              []time.Duration // the ninth of each second, after the warm-up
 	timeline             string
 }
 

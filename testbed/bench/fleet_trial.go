@@ -163,6 +163,9 @@ func (t *trial) play(ctx context.Context, callers []*node, strike fault) (fleetO
 	if seen > 0 && time.Duration(seen)*time.Second-o.normalAfter < leastNormal {
 		o.normalAfter = never
 	}
+	for n := range int(ended.Sub(warm) / time.Second) {
+		o.deciles = append(o.deciles, quantile(durations(t.calls.second(warm, n)), normalShare))
+	}
 	o.timeline = fmt.Sprintf("p90 by second, ms: %s | %s",
 		t.calls.timeline(began, over), t.calls.timeline(over, ended))
 	if i := slices.IndexFunc(calls, arrival.failed); i >= 0 {

@@ -2,10 +2,8 @@ package main
 
 import (
 	"context"
-	"errors"
 	"flag"
 	"fmt"
-	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -13,16 +11,15 @@ import (
 )
 
 type table struct {
-	rows, svg string
-	oursOnly  bool
-	rounds    int
-	round     time.Duration
+	rows     string
+	oursOnly bool
+	rounds   int
+	round    time.Duration
 }
 
 func (t *table) flags(fs *flag.FlagSet, _ *settings) {
 	ids := pluck(allRows(), func(r row) string { return r.id })
 	fs.StringVar(&t.rows, "rows", ".*", "`regexp` for the whole names of the rows to run: "+strings.Join(ids, " "))
-	fs.StringVar(&t.svg, "svg", "", "write the chart to `file`")
 	fs.BoolVar(&t.oursOnly, "ours", false, "run etcdlock alone, as for a profile")
 	fs.IntVar(&t.rounds, "rounds", 3, "rounds for each row and side")
 	// etcdlock renews its leases every 3 s, a cost that a shorter round would leave out.
@@ -38,9 +35,6 @@ func (t *table) run(ctx context.Context, e *env) error {
 	if len(rows) == 0 {
 		return fmt.Errorf("-rows %q matches no row: -h lists them", t.rows)
 	}
-	if t.oursOnly && t.svg != "" {
-		return errors.New("-svg draws ratios, and -ours leaves none")
-	}
 	if err := e.start(ctx); err != nil {
 		return err
 	}
@@ -49,10 +43,7 @@ func (t *table) run(ctx context.Context, e *env) error {
 	}
 	e.printf("- %s of %v for each side, in rotating order.\n", plural(t.rounds, "round"), t.round)
 	report(e, rows)
-	if t.svg == "" {
-		return nil
-	}
-	return os.WriteFile(t.svg, rateChart(rows), 0o644)
+	return nil
 }
 
 // play spreads each row's rounds over the whole run, so that a slow minute of the machine's cannot spoil them all.
@@ -83,20 +74,4 @@ func (t *table) play(ctx context.Context, e *env, rows []row) error {
 		}
 	}
 	return nil
-}
-
-// rateChart draws the rows that have a rate beside Mutex's. A hot lock goes by its hand-overs, since grants to the
-// same client would flatter etcdlock.
-func rateChart(rows []row) []byte {
-	var bars []bar
-	for _, r := range rows {
-		switch r.section {
-		case rateSection, jobSection:
-			bars = append(bars, bar{title: r.title, ratio: r.ratio(), goal: r.goal, missed: r.ratio() < r.goal})
-		case hotSection:
-			a, b := r.outcomes[ours].total(), r.outcomes[mutex].total()
-			bars = append(bars, bar{title: "Hand-overs, " + r.title, ratio: a.handoverRate() / b.handoverRate()})
-		}
-	}
-	return chart("etcdlock's rate as a multiple of concurrency.Mutex's", "Further right is faster.", bars)
 }
