@@ -407,3 +407,32 @@ func TestCallersValuesGoOnlyWithARequestThatTravelsAlone(t *testing.T) {
 		})
 	}
 }
+
+func TestRequestThatGaveUpInTheQueueIsNeverSent(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.HoldBack, f.script, f.Hedger.Probe = true, each(never), silent
+		time.Sleep(4 * time.Second)
+		f.call(0, never)
+		if _, unknown, err := f.Do(t.Context(), f.began, 1); unknown || err == nil || time.Since(f.began) != 5*time.Second {
+			t.Fatalf("got %v, %v after %v", unknown, err, time.Since(f.began))
+		}
+		time.Sleep(time.Minute)
+		f.wantSent("[[0]]")
+	})
+}
+
+func TestSecondAttemptThatAlsoTookEffectLeavesTheOutcomeUnknown(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.script = each(0)
+		f.Send = func(ctx context.Context, queries []int) ([]answer, error) {
+			answers, err := f.send(ctx, queries)
+			if answers[0].attempt == 1 { // Its answer comes just as it is cancelled.
+				<-ctx.Done()
+			}
+			return answers, err
+		}
+		if got, unknown, err := f.Do(t.Context(), time.Now(), 0); got.attempt != 2 || !unknown || err != nil {
+			t.Fatalf("got %+v, %v, %v", got, unknown, err)
+		}
+	})
+}

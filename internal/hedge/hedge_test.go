@@ -291,3 +291,14 @@ func TestInconclusiveAnswerWaitsAsLongAgainForTheOtherAttempt(t *testing.T) {
 		})
 	}
 }
+
+func TestProbesAndAttemptsDoNotTakeTurnsAtTwoMembers(t *testing.T) {
+	onFakeTime(t, 0, func(t *testing.T, f *fixture) {
+		var calls atomic.Int64
+		f.Probe = func(ctx context.Context) error { return answerAfter(ctx, time.Duration(calls.Add(1)%2)*never) }
+		if _, err := f.do(t.Context(), func(ctx context.Context, _ int64) error { return f.Probe(ctx) }); err != nil {
+			t.Fatal(err)
+		}
+		f.took(delay, 3*delay)
+	})
+}

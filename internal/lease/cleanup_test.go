@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/etcdlock/etcdlock/internal/hedge"
@@ -95,9 +96,10 @@ func TestSweepDeletesAResentRecordAndNothingElse(t *testing.T) {
 		same := f.onOneLease("/p/held", "/p/resent")
 		held := f.hold(same[0])
 		drop(f.hold(same[1]).Reservation)
-		f.follow(script{"read": always(answer{absent: "/p/released"}), "lookup": func(request) answer {
+		gone := map[string]*mvccpb.KeyValue{"/p/released": nil, "/p/taken": {Lease: 1}}
+		f.follow(script{"read": always(answer{found: gone}), "lookup": func(request) answer {
 			return answer{state: &store.LeaseState{
-				Known: true, Keys: []string{held.lease.guard, "/elsewhere", "/p/held", "/p/released", "/p/resent"},
+				Known: true, Keys: []string{held.lease.guard, "/elsewhere", "/p/held", "/p/released", "/p/taken", "/p/resent"},
 			}}
 		}})
 		f.until(30*time.Second - 1)

@@ -225,3 +225,42 @@ func TestLeaseNotFoundIsBelievedOnlyIfTheRightClusterAgrees(t *testing.T) {
 		})
 	}
 }
+
+func TestUnknownOutcomeIsNotForgottenWhenTheGrantIsSentAgain(t *testing.T) {
+	onFakeTime(t, func(_ *testing.T, f *fixture) {
+		f.follow(script{"put": func(r request) answer {
+			if r.n == 1 {
+				return answer{err: rpctypes.ErrLeaseNotFound, unknown: true}
+			}
+			return answer{}
+		}})
+		f.hold(f.reserve("/p/a", false))
+		f.wantSent("raise", 1)
+	})
+}
+
+func TestRaiseThatCrossedTheQuotaIsFoundByARead(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		r, full := f.reserve("/p/a", false), always(answer{err: rpctypes.ErrNoSpace, unknown: true})
+		f.follow(script{"put": full, "raise": full, "read": always(answer{found: map[string]*mvccpb.KeyValue{r.lease.guard: {Version: 1}}})})
+		_ = f.put(r)
+		f.awaitClear(drop(r))
+		if deletes := f.sent("delete"); !deletes[len(deletes)-1].compares(putBy("/p/a", readAt)) {
+			t.Fatalf("the last delete was %+v", deletes[len(deletes)-1].change)
+		}
+	})
+}
+
+func TestAnsweredRequestCanBeVoidedEvenAfterItsEpoch(t *testing.T) {
+	onFakeTime(t, func(_ *testing.T, f *fixture) {
+		same := f.onOneLease("/p/a", "/p/b")
+		for _, r := range same {
+			_ = f.put(r)
+		}
+		for _, r := range same {
+			r.Void()
+			f.awaitClear(drop(r))
+			f.wantSent("raise", 1)
+		}
+	})
+}

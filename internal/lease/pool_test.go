@@ -325,3 +325,14 @@ func TestLapsingLeaseOutlastsItsTimeByUnderASecondAndIsSharedButNeverRenewed(t *
 		f.wantSent("renew", 0)
 	})
 }
+
+func TestLeaseWhoseGrantTookLongerThanItsTermIsRenewedBeforeItIsUsed(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.pool.cfg.TTL = 2 * time.Second
+		f.follow(script{"grant": always(answer{after: 1900 * time.Millisecond})})
+		if _, err := f.reserve("/p/a", false).Term(); err != nil {
+			t.Fatal(err)
+		}
+		f.wantSent("grant", 1)
+	})
+}

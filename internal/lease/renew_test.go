@@ -230,7 +230,7 @@ func TestLeaseThatEtcdNoLongerHasIsLostAtItsNextRenewal(t *testing.T) {
 
 func TestRemovedRecordEndsThatLockAlone(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
-		f.follow(script{"renew": always(answer{absent: "/p/a"})})
+		f.follow(script{"renew": always(answer{found: map[string]*mvccpb.KeyValue{"/p/a": nil}})})
 		same := f.onOneLease("/p/a", "/p/b")
 		removed, kept := f.hold(same[0]), f.hold(same[1])
 		if why := f.awaitLoss(removed); !errors.Is(why, ErrRemoved) {

@@ -23,10 +23,13 @@ import (
 const (
 	ttl, renewEvery, hedgeDelay = 10 * time.Second, 3 * time.Second, 300 * time.Millisecond
 
-	guardDir        = "/p/leases/"
-	raftTerm        = 2     // of every read
-	token, raisedAt = 7, 20 // the revisions of every grant, and of every raise
-	never           = 24 * time.Hour
+	guardDir = "/p/leases/"
+	raftTerm = 2 // of every read
+
+	// The revisions of every grant, raise and read.
+	token, raisedAt, readAt = 7, 20, 30
+
+	never = 24 * time.Hour
 )
 
 // A request is one that the Pool made.
@@ -53,7 +56,7 @@ type answer struct {
 	keepalive *store.Keepalive
 	outcome   *store.Outcome
 	state     *store.LeaseState
-	absent    string // a key that a read does not find
+	found     map[string]*mvccpb.KeyValue // for the keys that a read does not find as they were granted
 }
 
 // A script has the answers to some kinds of request.
@@ -116,9 +119,11 @@ func (f *fixture) serve(ctx context.Context, r request) answer {
 func (a answer) reads(id clientv3.LeaseID, keys []string) []store.Read {
 	reads := make([]store.Read, len(keys))
 	for i, key := range keys {
-		if reads[i].Term = raftTerm; key != a.absent {
-			reads[i].Found = &mvccpb.KeyValue{Key: []byte(key), ModRevision: token, Lease: int64(id)}
+		found, scripted := a.found[key]
+		if !scripted {
+			found = &mvccpb.KeyValue{ModRevision: token, Lease: int64(id)}
 		}
+		reads[i] = store.Read{Found: found, Revision: readAt, Term: raftTerm}
 	}
 	return reads
 }

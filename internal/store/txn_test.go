@@ -61,11 +61,13 @@ func TestRequestsOnEtcd(t *testing.T) {
 		}
 	})
 
-	run("a grant that was skipped for one that failed is sent again", 0, plain, func(t *testing.T, s *Store) {
+	run("a grant that was skipped for one that failed is sent again, and stays unknown", 0, plain, func(t *testing.T, s *Store) {
 		send(t, s, take("held", "held"))
 		attempts, inner := 0, s.puts.Send
 		s.puts.Send = func(ctx context.Context, changes []*Change) ([]Outcome, error) {
-			if attempts++; attempts > 1 {
+			if attempts++; attempts == 1 {
+				return nil, rpctypes.ErrTimeout
+			} else if attempts > 2 {
 				return inner(ctx, changes)
 			}
 			out, err := inner(ctx, append([]*Change{take("other", "held", "free")}, changes...))
@@ -74,8 +76,16 @@ func TestRequestsOnEtcd(t *testing.T) {
 			}
 			return out[1:], nil
 		}
-		if out, unknown, err := s.Write(t.Context(), time.Now(), take("mine", "free")); !out.Wrote || unknown || err != nil || attempts != 2 {
+		if out, unknown, err := s.Write(t.Context(), time.Now(), take("mine", "free")); !out.Wrote || !unknown || err != nil || attempts != 3 {
 			t.Fatalf("got %+v, %v, %v in %d attempts", out, unknown, err, attempts)
+		}
+	})
+
+	run("a release never travels with puts, which a full etcd refuses", 0, plain, func(t *testing.T, s *Store) {
+		send(t, s, take("", "full"))
+		s.puts.Send = func(context.Context, []*Change) ([]Outcome, error) { return nil, rpctypes.ErrNoSpace }
+		if out, _, err := s.Write(t.Context(), time.Now(), &Change{Delete: []string{"full"}}); !out.Wrote || err != nil {
+			t.Fatalf("got %+v: %v", out, err)
 		}
 	})
 

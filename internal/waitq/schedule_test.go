@@ -265,3 +265,15 @@ func TestHerdThatHearsOfOneReleaseIsThinnedToAFew(t *testing.T) {
 		t.Fatalf("%d of 200 race, after %v", racing, pauses[0])
 	}
 }
+
+func TestOwnReleaseThatARivalsGrantHasOvertakenWakesNobody(t *testing.T) {
+	forSeeds(t, func(w *walk) {
+		w.granted()
+		w.revision++
+		released := w.revision
+		w.meet(1)
+		if w.Released(w.moment(), released) != w.Schedule {
+			t.Error("old news counts")
+		}
+	})
+}
