@@ -134,11 +134,7 @@ func TestWorksContextHasEndedWhenCloseReturns(t *testing.T) {
 		j := r.begin(take)
 		done := j.ctx.Done()
 		noError(t, r.Close())
-		select {
-		case <-done:
-		default:
-			t.Fatal("the context is still live")
-		}
+		equal(t, "the context's having ended", closed(done), true)
 		isError(t, context.Cause(j.ctx), etcdlock.ErrClosed)
 		equal(t, "the record's being there while the work runs", r.holds(j.Name, j.Token), true)
 	})

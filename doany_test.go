@@ -101,6 +101,19 @@ func TestDoAnyTakesNoSecondNameByALateCopy(t *testing.T) {
 	noError(t, j.finish())
 }
 
+// The etcd client or a proxy can send a request twice, and show only the answer that refused it.
+func TestDoAnyTakesNoSecondNameByACopyThatItNeverSaw(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	rivals := r.loseFirstRace()
+	r.begin(byDoAny("x", "y"))
+	noError(t, (<-rivals).Release(t.Context()))
+	for _, txn := range r.sentTxns() {
+		r.resend(txn)
+	}
+	equal(t, "the names taken", len(r.stored()), 1)
+}
+
 func TestDoAnyIsASemaphoreWithATokenForEachSlot(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})

@@ -135,6 +135,25 @@ func TestLeasePastItsDeadlineLosesAllItsLocksAndIsNotRenewedAgain(t *testing.T) 
 	noError(t, r.Do(t.Context(), "x", nothing))
 }
 
+func TestLostLockThatIsNeverReleasedGivesItsLeaseBack(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	lock, lease := r.lock("x", etcdlock.WithNote("why")), r.leaseOf("x")
+	r.deleteRecord("x")
+	awaitEnd(t, lock, etcdlock.ErrLost)
+	r.awaitEmpty()
+	r.block("LeaseGrant")
+	r.lock("y")
+	equal(t, "the lease", r.leaseOf("y"), lease)
+}
+
+func TestRefusalOfANameThatTheClientHoldsTakesNoFurtherLease(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r.begin(byDo("x"))
+	r.costs("Read", func() { isError(t, r.Do(t.Context(), "x", nothing, etcdlock.WithMaxWait(0)), etcdlock.ErrHeld) })
+}
+
 func TestRareCallerIsOneRoundTripAndEndsNoLease(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: 3 * time.Second})

@@ -561,6 +561,15 @@ func await(t *testing.T, what string, done <-chan struct{}) {
 	}
 }
 
+func closed(done <-chan struct{}) bool {
+	select {
+	case <-done:
+		return true
+	default:
+		return false
+	}
+}
+
 // later starts a call, and returns a function that waits for it.
 func later(call func() error) func() error {
 	result := sync.OnceValue(call)

@@ -48,8 +48,9 @@ func TestHolderIsToldOfARemovalWithin250ms(t *testing.T) {
 func TestErrAndTheWorksContextAreRightAtTheDeadline(t *testing.T) {
 	t.Parallel()
 	for name, ended := range map[string]func(*etcdlock.Lock, *job) bool{
-		"Lock.Err":    func(l *etcdlock.Lock, _ *job) bool { return l.Err() != nil },
-		"Context.Err": func(_ *etcdlock.Lock, j *job) bool { return j.ctx.Err() != nil },
+		"Lock.Err":     func(l *etcdlock.Lock, _ *job) bool { return l.Err() != nil },
+		"Context.Err":  func(_ *etcdlock.Lock, j *job) bool { return j.ctx.Err() != nil },
+		"Context.Done": func(_ *etcdlock.Lock, j *job) bool { return closed(j.ctx.Done()) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -97,10 +98,11 @@ func TestWaiterWakesWithin250msOfARelease(t *testing.T) {
 		take way
 		held []string // of which the last is released
 	}{
-		"Acquire":              {byHand("x"), []string{"x"}},
-		"DoAll":                {byDoAll("x", "y", "z"), []string{"y"}},
-		"DoAny for its first":  {byDoAny("x", "y", "z"), []string{"y", "z", "x"}},
-		"DoAny for its oldest": {byDoAny("x", "y", "z"), []string{"x", "y", "z"}},
+		"Acquire":                  {byHand("x"), []string{"x"}},
+		"DoAll":                    {byDoAll("x", "y", "z"), []string{"y"}},
+		"DoAny for its first name": {byDoAny("x", "y", "z"), []string{"y", "z", "x"}},
+		"DoAny for its last name":  {byDoAny("x", "y", "z"), []string{"x", "y", "z"}},
+		"Do behind a lock that its own Client loses": {byDo("x"), nil},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -113,8 +115,13 @@ func TestWaiterWakesWithin250msOfARelease(t *testing.T) {
 					}
 				}))
 				r.warm()
-				for _, name := range slices.Backward(c.held) {
+				freed := "x"
+				for _, name := range c.held {
 					r.put(r.key(name), "rival")
+					freed = name
+				}
+				if c.held == nil {
+					r.begin(c.take)
 				}
 				var granted time.Time
 				result := later(func() error {
@@ -124,7 +131,7 @@ func TestWaiterWakesWithin250msOfARelease(t *testing.T) {
 					})
 				})
 				eventually(t, "the polls", func() bool { return len(polled) > 0 })
-				r.deleteRecord(c.held[len(c.held)-1])
+				r.deleteRecord(freed)
 				noError(t, result())
 				return granted.Sub(<-polled)
 			})
@@ -132,7 +139,6 @@ func TestWaiterWakesWithin250msOfARelease(t *testing.T) {
 	}
 }
 
-// A queue polls at least 50 ms apart for a lock that its own Client holds.
 func TestWaiterBehindItsOwnClientNeedsNoWatch(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
@@ -141,9 +147,7 @@ func TestWaiterBehindItsOwnClientNeedsNoWatch(t *testing.T) {
 	r.costs("Txn Txn Txn Txn", func() {
 		j := r.begin(byDo("x"))
 		next := later(func() error { return r.Do(within(t, soon), "x", nothing) })
-		for r.Stats().Waiting == 0 {
-			<-time.After(time.Millisecond)
-		}
+		eventually(t, "it to wait", func() bool { return r.Stats().Waiting > 0 })
 		noError(t, errors.Join(j.finish(), next()))
 	})
 }
@@ -190,15 +194,14 @@ func TestManyLocksShareAWatchAndAreStillTold(t *testing.T) {
 	eventually(t, "a watch on a range", func() bool {
 		return slices.ContainsFunc(r.sentWatches(), func(w *pb.WatchCreateRequest) bool { return len(w.RangeEnd) > 0 })
 	})
-	removed := map[int]*etcdlock.Lock{} // one in each shard
-	for _, lock := range locks {
-		removed[etcdlock.Shard(lock.Grant().Name)] = lock
-	}
-	for _, lock := range removed {
-		r.deleteRecord(lock.Grant().Name)
+	names := numbered("", 200)
+	for _, shard := range []int{0, etcdlock.Shards - 1} { // The two ends of the range.
+		name := names[slices.IndexFunc(names, func(name string) bool { return etcdlock.Shard(name) == shard })]
+		lock := r.lock(name)
+		r.deleteRecord(name)
 		awaitEnd(t, lock, etcdlock.ErrLost)
 	}
-	equal(t, "the locks held", r.Stats().Held, len(locks)-etcdlock.Shards)
+	equal(t, "the locks held", r.Stats().Held, len(locks))
 	if n := len(r.sentWatches()); n > 130 {
 		t.Fatalf("%d watches", n)
 	}

@@ -130,6 +130,21 @@ func TestMinHoldFreesTheNameAfterItsTimeAndNoSooner(t *testing.T) {
 	}
 }
 
+func TestMinHoldOutlastsTheLossOfAnotherName(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	const d = 1500 * time.Millisecond
+	began := time.Now()
+	j := r.begin(byDoAll("x", "y"), etcdlock.WithMinHold(d))
+	r.deleteRecord("x")
+	await(t, "the work's context to end", j.ctx.Done())
+	isError(t, j.finish(), etcdlock.ErrLost)
+	r.awaitEmpty()
+	if took := time.Since(began); took < d {
+		t.Fatalf("it was free after %v", took)
+	}
+}
+
 // The lease that the record is moved to lasts at least a second.
 func TestMinHoldIsExactWhileTheClientLives(t *testing.T) {
 	t.Parallel()

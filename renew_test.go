@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -165,4 +166,38 @@ func TestCompactedWatchIsNoLossAndHidesNone(t *testing.T) {
 	noError(t, kept.Err())
 	r.deleteRecord("x")
 	awaitEnd(t, kept, etcdlock.ErrLost)
+}
+
+// A deposed leader still answers keepalives. Here the reads beside them are made to show a newer term.
+func TestKeepaliveOfAFormerLeaderDoesNotCount(t *testing.T) {
+	t.Parallel()
+	var deposed atomic.Bool
+	r := newRigOn(t, shared, etcdlock.Config{TTL: longTTL, RenewEvery: 100 * time.Millisecond}, onReply(func(_, reply any) {
+		if deposed.Load() {
+			headerOf(reply).RaftTerm++
+		}
+	}))
+	lock := r.lock("x")
+	deposed.Store(true)
+	mentions(t, r.awaitEvents(etcdlock.EventRenewalFailed, 1)[0].Err, "former leader")
+	validUntil := lock.ValidUntil()
+	_, err := r.Renew(briefly(), lock.Grant())
+	isError(t, err, context.DeadlineExceeded, etcdlock.ErrUnavailable)
+	equal(t, "the lock's deadline", lock.ValidUntil(), validUntil)
+	deposed.Store(false)
+	eventually(t, "a renewal", func() bool { return lock.ValidUntil().After(validUntil) })
+}
+
+func TestRemovalAmongManyRecordsOnALeaseIsFoundWithoutAWatch(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: 500 * time.Millisecond, ShareLeases: true})
+	noError(t, r.etcd.Watcher.Close())
+	locks := r.lockMany(800) // More on each lease than one request reads.
+	for _, lock := range locks[:20] {
+		r.deleteRecord(lock.Grant().Name)
+	}
+	for _, lock := range locks[:20] {
+		awaitEnd(t, lock, etcdlock.ErrLost)
+	}
+	equal(t, "the locks held", r.Stats().Held, len(locks)-20)
 }

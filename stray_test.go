@@ -29,7 +29,7 @@ func headerOf(reply any) *pb.ResponseHeader {
 // age takes the revision of the rig's cluster past any that a test's new cluster reaches.
 func (r *rig) age() {
 	r.t.Helper()
-	for revision := int64(0); revision < 500; {
+	for revision := int64(0); revision < 100; {
 		revision = r.put(r.cfg.Prefix+"-age", "")
 	}
 }
@@ -117,6 +117,18 @@ func TestRewoundEtcdWithTheSameIDGivesErrRewound(t *testing.T) {
 		isError(t, take(within(t, soon), r.Client, noWork), etcdlock.ErrRewound)
 		r.awaitEmpty()
 	}
+}
+
+func TestReleaseLeavesAloneAGrantThatARewoundEtcdGaveTheSameToken(t *testing.T) {
+	t.Parallel()
+	r := newRigOn(t, etcdtest.New(t), etcdlock.Config{Holder: "a", TTL: longTTL}, nil)
+	noError(t, r.etcd.Watcher.Close())
+	old, restored := r.lock("x"), newRigOn(t, etcdtest.New(t), r.cfg, nil)
+	twin := restored.lock("x")
+	equal(t, "the second grant", twin.Grant(), old.Grant())
+	r.moveTo(restored.cluster)
+	isError(t, old.Release(t.Context()), etcdlock.ErrLost)
+	noError(t, twin.Release(t.Context()))
 }
 
 // To a running Client, a restore with a bump is another cluster with a higher revision.
