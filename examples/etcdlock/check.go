@@ -14,7 +14,12 @@ import (
 )
 
 func checkCommand(s *settings) *cobra.Command {
-	cmd := &cobra.Command{Use: "check [flags]", Short: "Test whether etcd is fit to keep locks", Args: exactArgs(0)}
+	cmd := &cobra.Command{
+		Use:   "check [flags]",
+		Short: "Test whether etcd is fit to keep locks",
+		Long:  checkHelp,
+		Args:  exactArgs(0),
+	}
 	cmd.RunE = func(*cobra.Command, []string) error {
 		if err := s.load(); err != nil {
 			return err

@@ -62,5 +62,10 @@ and since even without --long, which adds key.`
 	watchHelp = `Show who holds a lock, now and at each change.
 
 A quick change may be skipped. JSON has name, held, holder and token. An outage, and its end, each
-get a line on stderr.`
+get a line on stderr. It ends when its reader does, such as head(1), with code 141.`
+
+	checkHelp = `Test whether etcd is fit to keep locks, and print the ID for --cluster-id.
+
+Each finding is a line that starts with ok, warning, unchecked or FAIL. It exits 1 after a FAIL, and
+69 without a quorum. It writes only a lock of its own, under etcdlock-check/.`
 )

@@ -1,9 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -22,6 +24,14 @@ func watchCommand(s *settings) *cobra.Command {
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
 		name := args[0]
 		return s.withClient(etcdlock.Config{}, func(ctx context.Context, client *etcdlock.Client) error {
+			// The next write may be days away, and "watch NAME | grep -m1 free" would not end until then.
+			ctx, cancel := context.WithCancelCause(ctx)
+			defer cancel(nil)
+			go func() {
+				if awaitNoReader() {
+					cancel(syscall.EPIPE)
+				}
+			}()
 			var shown *etcdlock.Grant
 			away := false
 			for grant, err := range client.Observe(ctx, name) {
@@ -32,7 +42,7 @@ func watchCommand(s *settings) *cobra.Command {
 					continue
 				}
 				if err != nil {
-					return err
+					return cmp.Or(context.Cause(ctx), err)
 				}
 				if away {
 					say("etcd is back")
@@ -44,7 +54,7 @@ func watchCommand(s *settings) *cobra.Command {
 				}
 				shown, away = &grant, false
 			}
-			return ctx.Err()
+			return context.Cause(ctx)
 		})
 	}
 	return cmd

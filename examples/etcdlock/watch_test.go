@@ -5,6 +5,7 @@ package main
 import (
 	"fmt"
 	"regexp"
+	"runtime"
 	"strings"
 	"syscall"
 	"testing"
@@ -46,4 +47,15 @@ func TestWatchTellsOfAnOutageAndGoesOn(t *testing.T) {
 	eventually(t, "word of its end", func() bool { return strings.Contains(p.stderr(), "etcd is back") })
 	// Nothing changed meanwhile, so the next line is the grant.
 	p.wantLine(fmt.Sprintf(`{"name":%q,"held":true,"holder":"rival","token":%d}`, name, rival(t, name).Token()))
+}
+
+func TestWatchEndsWithItsReaderThoughNothingChanges(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux is known to report a broken pipe before a write")
+	}
+	t.Parallel()
+	p := start(t, cluster.Endpoints(), "watch", unique("watched"))
+	p.line()
+	check(t, p.stdout.Close())
+	p.wantExit(141, "")
 }

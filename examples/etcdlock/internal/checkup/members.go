@@ -87,7 +87,8 @@ func (c *Checkup) checkEndpoints(members []member) (answered []member) {
 		case isAway:
 			c.report(Unchecked, "the cluster, version and alarms of %s, which is unreachable: %s", m.endpoint, away.Why)
 		case connect.Denied(m.err):
-			c.report(Fail, "no permission at %s (%v); check --user and its password, or the certificate", m.endpoint, m.err)
+			c.report(Fail, "no permission at %s (%v); check --user and its password, the certificate or the JWT",
+				m.endpoint, m.err)
 		default:
 			c.report(Unchecked, "the cluster, version and alarms of %s: %v", m.endpoint, m.err)
 		}
