@@ -78,6 +78,8 @@ func TestAJWTStandsInForALogin(t *testing.T) {
 	startCommand(t, env, binary, "run", "--ttl", "5", "x", "sleep", "5").wantExit(0, "")
 	startCommand(t, env, binary, "list", "--user", "alice:wrong").wantExit(exitDenied, "invalid user ID or password")
 	startCommand(t, env, binary, "list", "--auth-jwt-token", "wrong").wantExit(exitDenied, "invalid auth token")
+	wrapped := login.Token[:40] + "\n" + login.Token[40:]
+	startCommand(t, env, binary, "list", "--auth-jwt-token", wrapped).wantExit(exitUsage, "has a line break")
 
 	root := secured.NewClient(func(c *clientv3.Config) { c.Username, c.Password = "root", password })
 	_, err = root.RoleAdd(patiently(t), "outdates-every-token")

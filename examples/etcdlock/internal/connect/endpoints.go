@@ -17,7 +17,7 @@ func (f *Flags) loadEndpoints() error {
 	var endpoints []string
 	for _, entry := range f.endpoints {
 		switch entry = strings.TrimSpace(entry); {
-		case strings.HasPrefix(entry, "unix"): // A path may have any character.
+		case strings.HasPrefix(entry, "unix:"), strings.HasPrefix(entry, "unixs:"): // A path may have any character.
 			endpoints = append(endpoints, entry)
 		case strings.Contains(entry, "@"):
 			return usage("an endpoint cannot carry a user or a password; use --user")

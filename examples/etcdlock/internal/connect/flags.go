@@ -143,9 +143,10 @@ func (f *Flags) check(flag *pflag.Flag, args []string) error {
 		return nil
 	case flag.Name == "endpoints" && slices.ContainsFunc(f.endpoints, isFlag):
 		return usage("--endpoints is followed by a flag; want its value")
-	case flag.Value.Type() == "bool" && flag.Value.String() == "true" && len(args) > 0 && args[0] == "false":
-		// That would be a lock named "false", taken with the opposite of the security that was meant.
-		return usage("want --%s=false, with an equals sign", flag.Name)
+	case flag.Value.Type() == "bool" && flag.Value.String() == "true" && len(args) > 0 &&
+		(strings.EqualFold(args[0], "false") || strings.EqualFold(args[0], "true")):
+		// That would be the lock's name, and "false" would get the opposite of the security that was meant.
+		return usage("want --%s=%s, with an equals sign", flag.Name, strings.ToLower(args[0]))
 	}
 	return CheckValue(flag, slices.Contains([]string{"user", "auth-jwt-token", "discovery-srv-name"}, flag.Name))
 }
@@ -156,6 +157,10 @@ func (f *Flags) loadLogin() error {
 	// As in etcdctl a token beats a user, but here only a flag beats a flag.
 	if f.token = strings.TrimSpace(f.token); f.token != "" && (!userFlag || f.set.Changed("auth-jwt-token")) {
 		f.user, f.password = "", ""
+		// gRPC would refuse to send it, with an error that looks like an outage.
+		if strings.ContainsFunc(f.token, func(r rune) bool { return r < ' ' || r > '~' }) {
+			return usage("--auth-jwt-token has a line break, or another character that no JWT has")
+		}
 		return nil
 	}
 	f.token = ""

@@ -2,6 +2,7 @@ package connect
 
 import (
 	"errors"
+	"slices"
 	"testing"
 	"time"
 
@@ -29,6 +30,21 @@ func TestKeepaliveSettingsReachTheEtcdClient(t *testing.T) {
 		config, err := f.config()
 		if err != nil || config.DialKeepAliveTime != test.every || config.DialKeepAliveTimeout != test.timeout {
 			t.Errorf("%+v gave %+v, %v", test, config, err)
+		}
+	}
+}
+
+func TestOnlyASocketsPathIsTakenWhole(t *testing.T) {
+	for entry, want := range map[string][]string{
+		"unix1:2379 unix2:2379": {"unix1:2379", "unix2:2379"},
+		"unix:///a b@c":         {"unix:///a b@c"},
+		"unixs:///a b@c":        {"unixs:///a b@c"},
+		"unixops:secret@etcd:1": nil,
+	} {
+		f := AddFlags(pflag.NewFlagSet("", pflag.ContinueOnError))
+		f.endpoints = []string{entry}
+		if err := f.loadEndpoints(); (err != nil) != (want == nil) || err == nil && !slices.Equal(f.endpoints, want) {
+			t.Errorf("%q gave %q, %v; want %q", entry, f.endpoints, err, want)
 		}
 	}
 }
