@@ -96,3 +96,33 @@ func TestListReadsNotesByThePage(t *testing.T) {
 		}
 	}
 }
+
+func TestAnotherProgramsNoteStaysTextAndFailsNoCommand(t *testing.T) {
+	t.Parallel()
+	prefix := "/" + unique("foreign")
+	for name, note := range map[string]string{
+		"a": "2026-03-02T09:00:00Z \x1b[2J\t\u009b\xff",
+		"b": "0000-01-01T00:00:00+01:00 too early",
+		"c": "9999-12-31T23:59:59-01:00 too late",
+	} {
+		_, err := cluster.Client().Txn(patiently(t)).Then(
+			clientv3.OpPut(fmt.Sprintf("%s/%02d/%s", prefix, etcdlock.Shard(name), name), "other"),
+			clientv3.OpPut(prefix+"/notes/"+name, note)).Commit()
+		check(t, err)
+	}
+	for command, want := range map[string]string{
+		"list --json":     `"note":"\u001b[2J\t\u009b\ufffd"`,
+		"status --json b": `"holder":"other"`,
+		"status --json c": `"holder":"other"`,
+	} {
+		p := start(t, cluster.Endpoints(), append(strings.Fields(command), "--prefix", prefix)...)
+		if line := p.line(); !strings.Contains(line, want) {
+			t.Errorf("%s printed %q; want %s in it", command, line, want)
+		}
+	}
+	p := start(t, cluster.Endpoints(), "list", "--long", "--prefix", prefix)
+	p.line()
+	if row, want := p.line(), `"\x1b[2J\t\u009b\xff"`; !strings.HasSuffix(row, want) {
+		t.Errorf("got the row %q; want %s at its end", row, want)
+	}
+}

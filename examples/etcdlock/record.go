@@ -37,6 +37,9 @@ type record struct {
 
 func (s *settings) recordOf(name string, found etcdlock.Record, long bool) record {
 	r := record{state: stateOf(name, found.Grant), Shard: etcdlock.Shard(name), Note: found.Note, Since: found.Since.UTC()}
+	if year := r.Since.Year(); year < 0 || year > 9999 { // JSON has no such time, and one note must not fail a list.
+		r.Note, r.Since = "", time.Time{}
+	}
 	if long {
 		r.Key = fmt.Sprintf("%s/%02d/%s", strings.TrimRight(s.prefix, "/"), r.Shard, name)
 	}
