@@ -32,8 +32,8 @@ const maxReadAhead = 64 << 10
 // next reads or writes a body holds up the others: set the server's ReadTimeout and WriteTimeout.
 //
 // A request whose client has gone stops waiting. Over HTTP/1 the server notices that only once the body has been read,
-// so FenceHandler reads a body of up to 64 KiB before it waits. A request with a larger or chunked body can still run
-// for a client that has gone, but not after a newer holder's request has arrived.
+// so FenceHandler reads a body of up to 64 KiB before it waits. A request with a larger or chunked body, or an Expect
+// header, can still run for a client that has gone, but not after a newer holder's request has arrived.
 //
 // Work that outlives next is not fenced. That includes a call to another server which next gives up on, as a reverse
 // proxy does when its client goes: fence in the process that has the data. For the same reason [http.TimeoutHandler]
