@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -50,6 +51,34 @@ func TestQuickRestartWithADefaultConfig(t *testing.T) {
 	onEachVersion(t, cluster.Config{}, func(b *bed) {
 		lost, outage := restartUnderHolders(b, b.config())
 		b.report("Whole cluster restarted: locks lost of 20, with a default `clientv3.Config`", "%d, away for %s", lost, seconds(outage))
+	})
+}
+
+// gRPC's later dials come after about 16, 26 and 43 s, so a default Config wastes much of what a long TTL is for.
+func TestLongTTLOutlastsALongRestart(t *testing.T) {
+	const ttl, down = time.Minute, 31 * time.Second // A lock whose renewal is just due has 36 s left.
+	if !*printFigures {
+		t.Skip("takes over a minute: run with -figures")
+	}
+	onEachVersion(t, cluster.Config{Members: 1}, func(b *bed) {
+		var set, unset []*etcdlock.Lock
+		for i := range holders {
+			set = append(set, b.acquire(b.reconnecting(etcdlock.Config{TTL: ttl}), heldName(i)))
+			unset = append(unset, b.acquire(b.locksOn(b.connect(b.config()), etcdlock.Config{TTL: ttl}), heldName(holders+i)))
+			time.Sleep(ttl * 3 / 10 / holders)
+		}
+		b.killAll()
+		began := time.Now()
+		time.Sleep(down)
+		b.restartAll()
+		time.Sleep(ttl*9/10 - time.Since(began))
+		lost := func(held []*etcdlock.Lock) int {
+			return len(slices.DeleteFunc(slices.Clone(held), func(l *etcdlock.Lock) bool { return l.Err() == nil }))
+		}
+		const row = "Whole cluster down for 31 s, TTL 60 s: locks lost of 20"
+		b.report(row, "%d", lost(set))
+		b.report(row+", with a default `clientv3.Config`", "%d", lost(unset))
+		b.release(set...)
 	})
 }
 
