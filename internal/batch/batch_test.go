@@ -436,3 +436,32 @@ func TestSecondAttemptThatAlsoTookEffectLeavesTheOutcomeUnknown(t *testing.T) {
 		}
 	})
 }
+
+func TestSmallBatchesGetAtMost64Slots(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.script = func(_ context.Context, _ int, queries []int) (time.Duration, error) {
+			if len(queries) > 1 {
+				return 0, rpctypes.ErrTooManyOps
+			}
+			return roundTrip, nil
+		}
+		f.submit(2)
+		f.submit(64)
+		if f.submit(65); time.Since(f.began) != (1+1+2)*roundTrip {
+			t.Fatalf("took %v", time.Since(f.began))
+		}
+	})
+}
+
+func TestCallerWhoHasWaitedLongCutsNoOthersTimeShort(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.script, f.Hedger.Probe = each(2*time.Second), silent
+		time.Sleep(4 * time.Second)
+		f.call(0, never)
+		fresh := f.call(1, never)
+		_, _, _ = f.Do(t.Context(), f.began, 2)
+		if f.wantSent("[[0] [1 2]]"); fresh.err != nil {
+			t.Fatal(fresh.err)
+		}
+	})
+}

@@ -302,3 +302,21 @@ func TestProbesAndAttemptsDoNotTakeTurnsAtTwoMembers(t *testing.T) {
 		f.took(delay, 3*delay)
 	})
 }
+
+func TestLongOutageCostsAProbeASecondHoweverManyCallersCome(t *testing.T) {
+	onFakeTime(t, never, func(t *testing.T, f *fixture) {
+		var wg sync.WaitGroup
+		defer wg.Wait()
+		var early int64
+		for i := range 80 {
+			if i == 40 {
+				early = f.probes.Load()
+			}
+			wg.Go(func() { _, _ = f.do(t.Context(), each(never)) })
+			time.Sleep(250 * time.Millisecond)
+		}
+		if late := f.probes.Load() - early; late < 5 || late > 11 {
+			t.Fatalf("%d probes in the second 10 s", late)
+		}
+	})
+}

@@ -153,3 +153,40 @@ func TestSweepIsRepeatedAfterAnOutageAndEndsTheLeaseIfItIsRefused(t *testing.T) 
 		f.wantLeases(0)
 	})
 }
+
+func TestIdleLeaseIsNotLentWhileItsSweepDeletesAKey(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		swept := f.reserve("/p/a", false)
+		drop(swept)
+		f.follow(script{
+			"lookup": always(answer{state: &store.LeaseState{Known: true, Keys: []string{"/p/a"}}}),
+			"raise":  always(answer{after: time.Second}),
+		})
+		f.until(30 * time.Second)
+		if f.wantSent("raise", 1); f.reserve("/p/a", false).ID() == swept.ID() {
+			t.Fatal("the key is reserved twice")
+		}
+	})
+}
+
+func TestSweepFollowsAnOutageWhichMayHaveBeenARestore(t *testing.T) {
+	onFakeTime(t, func(_ *testing.T, f *fixture) {
+		drop(f.reserve("/p/a", false))
+		f.follow(script{"renew": always(lostReply)})
+		f.until(4 * time.Second)
+		f.follow(nil)
+		f.until(5 * time.Second)
+		f.wantSent("lookup", 1)
+	})
+}
+
+func TestCloseGivesACleanUpThatEtcdRefusesOneMoreTry(t *testing.T) {
+	onFakeTime(t, func(_ *testing.T, f *fixture) {
+		f.follow(script{"delete": always(answer{after: 100 * time.Millisecond, err: rpctypes.ErrPermissionDenied})})
+		f.hold(f.reserve("/p/a", false)).Drop(token, time.Time{})
+		f.until(time.Second)
+		f.close()
+		f.wantSent("delete", 2)
+		f.wantTime("closed", 1100*time.Millisecond, 1100*time.Millisecond)
+	})
+}

@@ -2,6 +2,7 @@ package lease
 
 import (
 	"errors"
+	"math"
 	"sync"
 	"testing"
 	"time"
@@ -170,6 +171,9 @@ func TestLeaseWhoseGuardWasTamperedWithEndsButNotUnderItsLocks(t *testing.T) {
 					t.Fatal("the grant did not fail")
 				}
 				f.awaitClear(drop(same[1]))
+				if d := f.sent("delete"); len(d) > 0 && !d[len(d)-1].compares(putBy("/p/a", math.MaxInt64-1)) {
+					t.Fatalf("the last delete is bounded by a raise that did not happen: %+v", d[len(d)-1].change)
+				}
 				f.until(time.Minute)
 				if f.wantLeases(4); len(held.lost) > 0 || f.reserve("/p/a", true).ID() == held.ID() {
 					t.Fatal("the lock was lost, or the lease is used again")

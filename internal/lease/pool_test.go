@@ -242,7 +242,7 @@ func TestOutageFailsAWholeQueueAfterFiveSecondsAndLeavesNoLeasesBehind(t *testin
 func TestLeaseThatAnEarlierAttemptMadeIsTimedByARenewal(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
 		f.follow(script{"grant": always(answer{after: time.Second, err: rpctypes.ErrLeaseExist}), "renew": func(r request) answer {
-			if r.n == 1 { // It lapsed just then, so it is asked for again.
+			if r.n == 1 { // The right cluster does not have it.
 				return answer{keepalive: &store.Keepalive{Term: raftTerm}}
 			}
 			return answer{after: time.Second}
@@ -250,6 +250,9 @@ func TestLeaseThatAnEarlierAttemptMadeIsTimedByARenewal(t *testing.T) {
 		term, err := f.reserve("/p/a", false).Term()
 		if renewals := f.wantSent("renew", 2); err != nil || term.From.Sub(f.began) != renewals[1].at {
 			t.Fatalf("the term is from %v: %v", term.From.Sub(f.began), err)
+		}
+		if len(leasesOf(f.sent("grant"))) != 2 {
+			t.Fatal("an ID that only a stray cluster has was asked for again")
 		}
 	})
 }
@@ -283,9 +286,15 @@ func TestLeaseForACallerWhoLeftServesTheNext(t *testing.T) {
 }
 
 func TestClosedPoolIsSilent(t *testing.T) {
-	onFakeTime(t, func(_ *testing.T, f *fixture) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
 		f.makeIdle(2)
 		f.hold(f.reserve("/p/a", false))
+		f.reserve("/p/b", false)
+		f.follow(script{"grant": always(answer{after: time.Second, racing: true})})
+		left, leave := context.WithCancel(t.Context())
+		leave()
+		_, _ = f.pool.Reserve(left, []string{"/p/c"}, false)
+		f.wantSent("grant", 3)
 		f.close()
 		f.wantTime("closed", 0, 0)
 		f.until(time.Hour)
@@ -334,5 +343,46 @@ func TestLeaseWhoseGrantTookLongerThanItsTermIsRenewedBeforeItIsUsed(t *testing.
 			t.Fatal(err)
 		}
 		f.wantSent("grant", 1)
+	})
+}
+
+func TestLapsingLeaseThatIsAskedForAgainLastsOnlyTheTimeThatIsLeft(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.follow(script{"grant": always(lostReply)})
+		if _, err := f.pool.Lapsing(t.Context(), f.began.Add(time.Hour)); !errors.Is(err, hedge.ErrUnavailable) {
+			t.Fatal(err)
+		}
+		f.until(50 * time.Minute)
+		f.follow(nil)
+		_, err := f.pool.Lapsing(t.Context(), f.began.Add(time.Hour))
+		if ttl := f.wantSent("grant", 2)[1].keys[0]; err != nil || ttl != "10m0s" {
+			t.Fatalf("asked for %s: %v", ttl, err)
+		}
+	})
+}
+
+func TestSharerDoublesUpWhenNoFurtherLeaseIsToBeHad(t *testing.T) {
+	for _, failing := range []string{"grant", "renew"} {
+		onFakeTime(t, func(t *testing.T, f *fixture) {
+			first := f.reserve("/p/a", true)
+			f.follow(script{failing: always(lostReply)})
+			if f.until(renewEvery); f.reserve("/p/b", true).ID() != first.ID() {
+				t.Fatalf("got another lease while each %s fails", failing)
+			}
+			f.wantTime("served", renewEvery, renewEvery+hedgeDelay)
+		})
+	}
+}
+
+func TestSharerWhoWaitsForItsKeyHoldsUpNoOther(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		same := f.onOneLease("/p/a", "/p/b")
+		var wg sync.WaitGroup
+		defer wg.Wait()
+		wg.Go(func() { _, _ = f.pool.Reserve(t.Context(), []string{"/p/a"}, true) })
+		synctest.Wait()
+		time.AfterFunc(time.Second, func() { drop(same[1]) })
+		f.reserve("/p/b", true)
+		f.wantTime("served", time.Second, time.Second)
 	})
 }

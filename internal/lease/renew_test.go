@@ -311,3 +311,27 @@ func TestDetachedLeaseIsNeitherRenewedNorUsedAgainAndKeepsItsRecord(t *testing.T
 		}
 	})
 }
+
+func TestLockIsNotReturnedOnATermThatGrewOldWhileTheGrantWasUnderWay(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.follow(script{"put": always(answer{after: 4900 * time.Millisecond}), "renew": func(r request) answer {
+			return answer{after: time.Duration(r.n-1) * never}
+		}})
+		r := f.reserve("/p/a", false)
+		f.until(renewEvery - time.Millisecond)
+		if _, err := f.tryHold(r); !errors.Is(err, hedge.ErrUnavailable) {
+			t.Fatalf("got %v at %v, on a term that ends at 12s", err, f.now())
+		}
+	})
+}
+
+func TestReportOfSilenceThatTheAnswerOvertakesIsDropped(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.explaining = 50 * time.Millisecond
+		f.follow(script{"renew": always(answer{after: ttl/3 + time.Millisecond})})
+		l := f.hold(f.reserve("/p/a", false))
+		if f.until(7 * time.Second); !slices.Equal(l.told(), []error{nil}) {
+			t.Fatalf("the holder was told %v", l.told())
+		}
+	})
+}

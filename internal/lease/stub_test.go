@@ -51,6 +51,7 @@ type answer struct {
 	after   time.Duration // past hedge.Timeout, the request gets no answer
 	err     error
 	unknown bool
+	racing  bool // it comes even if the request has just been cancelled
 
 	ttl       time.Duration
 	keepalive *store.Keepalive
@@ -66,10 +67,11 @@ func always(a answer) func(request) answer { return func(request) answer { retur
 
 // A fixture is a Pool, and the Store that it asks.
 type fixture struct {
-	t     *testing.T
-	pool  *Pool
-	began time.Time
-	close func()
+	t          *testing.T
+	pool       *Pool
+	began      time.Time
+	close      func()
+	explaining time.Duration // how long Explain takes
 
 	mu       sync.Mutex
 	script   script
@@ -107,7 +109,7 @@ func (f *fixture) serve(ctx context.Context, r request) answer {
 	if scripted != nil {
 		a = scripted(r)
 	}
-	if !task.Sleep(ctx, min(a.after, hedge.Timeout)) || a.after > hedge.Timeout {
+	if !task.Sleep(ctx, min(a.after, hedge.Timeout)) && !a.racing || a.after > hedge.Timeout {
 		return answer{err: hedge.ErrNoAnswer, unknown: true}
 	}
 	if !unavailable(a.err) { // The Hedger learns that etcd is answering.
@@ -176,7 +178,10 @@ func (f *fixture) Write(ctx context.Context, _ time.Time, ch *store.Change) (sto
 	return out, a.unknown, a.err
 }
 
-func (f *fixture) Explain(err error) error { return err }
+func (f *fixture) Explain(err error) error {
+	time.Sleep(f.explaining)
+	return err
+}
 
 func (f *fixture) now() time.Duration { return time.Since(f.began) }
 

@@ -263,6 +263,9 @@ func TestQueueLastsAsLongAsItsLockButItsWatchDoesNot(t *testing.T) {
 		if time.Sleep(time.Minute); f.watches() != 0 || f.Join(keys, false) != q {
 			t.Fatalf("the queue has gone, or %d watches are left", f.watches())
 		}
+		if f.await(q, time.Time{}); f.watches() != 0 {
+			t.Fatal("a new wait starts with a watch")
+		}
 		q.Leave()
 		time.Sleep(time.Minute)
 		f.Released(q, keys, 13)

@@ -266,10 +266,13 @@ func TestHerdThatHearsOfOneReleaseIsThinnedToAFew(t *testing.T) {
 	}
 }
 
-func TestOwnReleaseThatARivalsGrantHasOvertakenWakesNobody(t *testing.T) {
+func TestOwnReleaseCountsOnlyFirstHandAndNotOnceARivalHasTheLock(t *testing.T) {
 	forSeeds(t, func(w *walk) {
 		w.granted()
 		w.revision++
+		if w.Freed(w.moment(), w.revision) != w.Schedule {
+			t.Error("a watch's news of its own release counts, and so it would not give way")
+		}
 		released := w.revision
 		w.meet(1)
 		if w.Released(w.moment(), released) != w.Schedule {

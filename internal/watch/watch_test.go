@@ -2,6 +2,7 @@ package watch_test
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"slices"
 	"sync"
@@ -77,8 +78,7 @@ func (f *fixture) Watch(ctx context.Context, key string, opts ...clientv3.OpOpti
 		key += ".." + string(end)
 	}
 	md, _ := metadata.FromOutgoingContext(ctx)
-	responses, first := make(chan clientv3.WatchResponse, 1), &clientv3.WatchResponse{Created: true}
-	first.Header.Revision = createdAt
+	responses, first := make(chan clientv3.WatchResponse, 1), withHeader(&clientv3.WatchResponse{Created: true}, "revision", createdAt)
 	var creating time.Duration
 	f.with(func() { f.streams, f.times, creating = append(f.streams, md), append(f.times, time.Now()), f.creating })
 	if !task.Sleep(ctx, creating) {
@@ -173,7 +173,14 @@ func change(kind mvccpb.Event_EventType, key string, revision int64) *clientv3.W
 }
 
 func fromStray(resp *clientv3.WatchResponse) *clientv3.WatchResponse {
-	resp.Header.ClusterId = strayCluster
+	return withHeader(resp, "cluster_id", strayCluster)
+}
+
+// withHeader goes through JSON, since the header is a value up to the 3.6 client, and a pointer from 3.7.
+func withHeader(resp *clientv3.WatchResponse, field string, value int) *clientv3.WatchResponse {
+	if err := json.Unmarshal(fmt.Appendf(nil, `{"Header":{%q:%d}}`, field, value), resp); err != nil {
+		panic(err)
+	}
 	return resp
 }
 
@@ -184,10 +191,10 @@ func TestClientWithFewKeysWatchesThoseAloneAndTellsEachSubscriberOfLaterChanges(
 		f.subscribe("a", 11)
 		stopB := f.subscribe("b", 10)
 		f.wantWatched("a", "b", quiet)
-		f.send("a", change(mvccpb.DELETE, "a", 11))
-		f.send("a", change(mvccpb.PUT, "a", 12))
+		f.send("a", change(clientv3.EventTypeDelete, "a", 11))
+		f.send("a", change(clientv3.EventTypePut, "a", 12))
 		stop()
-		f.send("a", change(mvccpb.DELETE, "a", 13))
+		f.send("a", change(clientv3.EventTypeDelete, "a", 13))
 		f.wantHeard("a@10", "delete 11", "put 12")
 		f.wantHeard("a@11", "put 12", "delete 13")
 		f.wantHeard("b@10")
@@ -200,7 +207,7 @@ func TestSubscriberIsToldOfAGapExactlyWhenAChangeMayHaveGoneBy(t *testing.T) {
 	onFakeTime(t, func(_ *testing.T, f *fixture) {
 		f.subscribe("a", 9)
 		f.wantHeard("a@9", "gap")
-		f.send("a", change(mvccpb.DELETE, "a", 12))
+		f.send("a", change(clientv3.EventTypeDelete, "a", 12))
 		f.subscribe("a", 11)
 		f.subscribe("a", 12)
 		f.wantHeard("a@11", "gap")
@@ -224,8 +231,8 @@ func TestOver128KeysShareOneWatchUntilHalfHaveGone(t *testing.T) {
 		if n := len(f.watched()); n > 130 {
 			t.Fatalf("%d watches", n)
 		}
-		f.send(wide, change(mvccpb.DELETE, "k999", 11))
-		f.send(wide, change(mvccpb.DELETE, "another's", 12))
+		f.send(wide, change(clientv3.EventTypeDelete, "k999", 11))
+		f.send(wide, change(clientv3.EventTypeDelete, "another's", 12))
 		f.wantHeard("k128@9", "gap")
 		f.wantHeard("k999@9", "gap", "delete 11")
 
@@ -246,7 +253,7 @@ func TestOver128KeysShareOneWatchUntilHalfHaveGone(t *testing.T) {
 
 func TestFailedStreamIsReplacedAtOnceAndItsSubscribersAreToldOfTheGap(t *testing.T) {
 	for name, failure := range map[string]*clientv3.WatchResponse{
-		"compacted": {CompactRevision: 12}, "a stray cluster": fromStray(change(mvccpb.DELETE, "a", 11)),
+		"compacted": {CompactRevision: 12}, "a stray cluster": fromStray(change(clientv3.EventTypeDelete, "a", 11)),
 	} {
 		t.Run(name, func(t *testing.T) {
 			onFakeTime(t, func(t *testing.T, f *fixture) {
