@@ -255,7 +255,7 @@ func TestCallersValuesReachEveryRequestButItsMetadataNone(t *testing.T) {
 			if len(md) != 1 || len(md.Get(rpctypes.MetadataRequireLeaderKey)) != 1 || ctx.Value(traceKey{}) == nil {
 				t.Errorf("sent with %v, and the trace %v", md, ctx.Value(traceKey{}))
 			}
-			return nil
+			return ctx.Err()
 		}
 		f.Probe = check
 		ctx := metadata.AppendToOutgoingContext(context.WithValue(t.Context(), traceKey{}, 1), "x-user-name", "Zoë")

@@ -25,7 +25,7 @@ func TestRecordWhoseReleaseFailedIsDeletedOnceEtcdIsBack(t *testing.T) {
 		f.wantTime("cleared", 5*time.Second, 5*time.Second+2*hedgeDelay)
 		deletes := f.sent("delete")
 		for _, d := range deletes {
-			if len(deletes) > 35 || !d.compares(store.OnLease("/p/a", l.ID())) || !d.compares(putBy("/p/a", token)) {
+			if len(deletes) > 35 || !d.compares(store.OnLease("/p/a", l.ID())) || !d.compares(putBy(token)) {
 				t.Fatalf("sent %d like %+v", len(deletes), d.change)
 			}
 		}

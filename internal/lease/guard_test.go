@@ -108,7 +108,7 @@ func TestKeyOfAnUnknownOutcomeIsDeletedBeforeAndAfterTheRaiseAndReservedUntilThe
 		if d := deletes[0]; d.at != 0 || !d.compares(ours) || !d.compares(guardBelow(r, 1)) {
 			t.Errorf("first sent %+v at %v", d.change, d.at)
 		}
-		if d := deletes[1]; d.at != time.Second || !d.compares(ours) || !d.compares(putBy("/p/a", raisedAt)) {
+		if d := deletes[1]; d.at != time.Second || !d.compares(ours) || !d.compares(putBy(raisedAt)) {
 			t.Errorf("then sent %+v at %v", d.change, d.at)
 		}
 		if f.reserve("/p/a", false).ID() != r.ID() {
@@ -171,7 +171,7 @@ func TestLeaseWhoseGuardWasTamperedWithEndsButNotUnderItsLocks(t *testing.T) {
 					t.Fatal("the grant did not fail")
 				}
 				f.awaitClear(drop(same[1]))
-				if d := f.sent("delete"); len(d) > 0 && !d[len(d)-1].compares(putBy("/p/a", math.MaxInt64-1)) {
+				if d := f.sent("delete"); len(d) > 0 && !d[len(d)-1].compares(putBy(math.MaxInt64-1)) {
 					t.Fatalf("the last delete is bounded by a raise that did not happen: %+v", d[len(d)-1].change)
 				}
 				f.until(time.Minute)
@@ -249,7 +249,7 @@ func TestRaiseThatCrossedTheQuotaIsFoundByARead(t *testing.T) {
 		f.follow(script{"put": full, "raise": full, "read": always(answer{found: map[string]*mvccpb.KeyValue{r.lease.guard: {Version: 1}}})})
 		_ = f.put(r)
 		f.awaitClear(drop(r))
-		if deletes := f.sent("delete"); !deletes[len(deletes)-1].compares(putBy("/p/a", readAt)) {
+		if deletes := f.sent("delete"); !deletes[len(deletes)-1].compares(putBy(readAt)) {
 			t.Fatalf("the last delete was %+v", deletes[len(deletes)-1].change)
 		}
 	})

@@ -323,6 +323,7 @@ func guardBelow(r *Reservation, bound int64) clientv3.Cmp {
 	return clientv3.Compare(clientv3.Version(r.lease.guard), "<", bound)
 }
 
-func putBy(key string, revision int64) clientv3.Cmp {
-	return clientv3.Compare(clientv3.ModRevision(key), "<", revision+1)
+// putBy bounds a delete of /p/a.
+func putBy(revision int64) clientv3.Cmp {
+	return clientv3.Compare(clientv3.ModRevision("/p/a"), "<", revision+1)
 }
