@@ -165,6 +165,15 @@ func (s *story) stray(at int, lease etcdlock.Token) {
 	s.put(at+500, second, lease)
 }
 
+// strand leaves a stray on first's lease, which is renewed at 3900 in trouble.
+func (s *story) strand() {
+	stray := history.Grant{Name: "y", Holder: "c", Token: 11}
+	s.call(120, 130, history.OpTryAcquire, stray, history.Unknown, history.Grant{})
+	s.put(150, stray, first.Token)
+	s.trouble(150, 4000)
+	s.keepAlive(3900, first.Token)
+}
+
 // resurrect has a second copy of first's request land after the campaign's delete.
 func (s *story) resurrect() {
 	s.add(190, history.Event{Kind: history.Remove, Grant: first})
@@ -315,6 +324,16 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.stray(300, second.Token)
 			s.trouble(900, 4000)
 			s.keepAlive(3900, second.Token)
+		}},
+		"a stray that cannot be deleted from under a lock passes": {then: func(s *story) {
+			s.strand()
+			s.release(4000, first)
+		}},
+		"a stray that is renewed for a lock that came after its time": {broken: []Rule{Orphans}, then: func(s *story) {
+			s.strand()
+			s.release(200, first)
+			s.grantWith(3700, second, first.Token, history.Event{})
+			s.release(4000, second)
 		}},
 		"a record that is renewed after its release failed": {broken: []Rule{Orphans}, then: func(s *story) {
 			s.call(200, 210, history.OpRelease, first, history.Unknown, none)

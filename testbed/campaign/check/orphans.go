@@ -32,21 +32,44 @@ func checkOrphans(f *facts, cfg Config, r *Report) {
 			}
 		}
 
-		// A worker that reaches etcd deletes the record. One that does not lets the lease end.
+		// A worker that reaches etcd deletes the record. One that does not lets the lease end, but not under the locks
+		// that it carries already.
 		calm, running := prompt, cfg.TTL+renewalGrace
 		if cfg.Doubles && rec.grant == nil && !f.suspected(rec) {
 			calm, running = calm+sweepTTLs*cfg.TTL, running+2*sweepTTLs*cfg.TTL // one sweep may fail
 		}
 		since := max(wanted, rec.put.to)
 		for _, e := range f.byLease[rec.lease] {
-			if e.Kind == history.KeepAlive && since < e.At && e.At < rec.end.from &&
-				(f.ran(e.Process, since, e.At) > running || f.longestCalm(e.Process, since, e.At) > calm) {
+			if e.Kind != history.KeepAlive || e.At <= since || e.At >= rec.end.from {
+				continue
+			}
+			overdue := func(t history.Time) bool { return f.ran(e.Process, since, t) > running }
+			if overdue(e.At) && f.ran(e.Process, f.lastUse(rec.lease, overdue), e.At) > renewalGrace ||
+				f.longestCalm(e.Process, since, e.At) > calm {
 				r.Failf(Orphans, "%s renewed %v at %v, which had been there for nobody since %v",
 					e.Process, rec.Grant, e.At, since)
 				break
 			}
 		}
 	}
+}
+
+// lastUse returns when the last call that asked for a record on the lease was done with it, but for those that came late.
+func (f *facts) lastUse(lease int64, late func(history.Time) bool) (last history.Time) {
+	for _, c := range f.calls {
+		asked := func(e history.Event) bool {
+			return e.Kind == history.Attempt && e.Process == c.Process && e.Grant == c.Grant && c.At <= e.At && e.Start <= c.ret.At
+		}
+		if !c.Op.Acquires() || late(c.At) {
+			continue
+		}
+		if rec := f.byGrant[c.ret.Grant]; c.granted() && rec != nil && rec.lease == lease {
+			last = max(last, f.wantedUntil(rec))
+		} else if slices.ContainsFunc(f.byLease[lease], asked) {
+			last = max(last, c.ret.At)
+		}
+	}
+	return last
 }
 
 // wantedUntil returns the last time at which somebody may have had a use for the record.

@@ -29,6 +29,10 @@ func (a *actor) run(ctx context.Context, start time.Time) {
 
 func (a *actor) turn(c *client) {
 	switch n := a.rng.IntN(28); {
+	case a.cfg.Semaphore && a.rng.IntN(2) == 0:
+		patient := a.wish(history.OpDoAny, 4)
+		patient.timeout = 12 * time.Second
+		a.do(c, patient)
 	case n < 3:
 		a.hold(c, a.acquire(c, a.wish(history.OpTryAcquire, 1)))
 	case n < 5: // The first gives up with its grant in flight, and the second is on its heels.

@@ -50,6 +50,7 @@ type Config struct {
 
 	Actors       int           // on the busy names: 4 by default
 	Tick         time.Duration // between the turns of each: 500 ms by default
+	Semaphore    bool          // half of the turns are a DoAny that waits out an outage
 	MayLackSpace bool          // etcd's quota may be full, so that is an error to expect
 }
 

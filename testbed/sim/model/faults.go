@@ -123,6 +123,7 @@ const (
 	ApplyLate  // the write waits in a buffer, whatever becomes of its caller
 	Double     // the write is applied, and its answer is an error on which the etcd client resends by itself
 	DoubleLate // as Double, but it is the first copy that waits in a buffer
+	Strand     // a transaction that writes gets no answer, and is applied only if it has a put
 )
 
 // A Risk is what a link's unary requests run. Its zero value is none.

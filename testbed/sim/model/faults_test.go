@@ -179,6 +179,19 @@ func TestMishapsApplyAWriteAsOftenAsTheySay(t *testing.T) {
 	}
 }
 
+func TestStrandedPutIsAppliedAndItsDeleteIsNot(t *testing.T) {
+	onBed(t, 1, func(t *testing.T, b bed) {
+		b.link.SetRisk(model.Risk{Mishap: model.Strand, Chance: 1})
+		for _, op := range []clientv3.Op{clientv3.OpPut("new", ""), clientv3.OpDelete("new")} {
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			_, err := b.follower.Txn(ctx).Then(op).Commit()
+			if cancel(); err == nil || b.version("new") != 1 {
+				t.Errorf("got %v and version %d; want no answer and 1", err, b.version("new"))
+			}
+		}
+	})
+}
+
 func TestHeldRequestIsAppliedAfterItsCallerLeft(t *testing.T) {
 	onBed(t, 1, func(t *testing.T, b bed) {
 		b.link.Set(model.Trouble{HoldRequests: true}, 0)

@@ -105,6 +105,15 @@ func (c call) write(ctx context.Context, request message) (response, error) {
 		return nil, rpctypes.ErrGRPCRequestTooManyRequests
 	case ApplyLate:
 		return c.propose(ctx, request, c.late)
+	case Strand:
+		if _, isTxn := request.(*pb.TxnRequest); !isTxn {
+			return c.propose(ctx, request, 0)
+		}
+		if needsSpace(request) {
+			_, _ = c.propose(ctx, request, 0)
+		}
+		<-ctx.Done()
+		return nil, ctx.Err()
 	case Double:
 		_, _ = c.propose(ctx, request, 0)
 	case DoubleLate:

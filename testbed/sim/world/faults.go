@@ -53,6 +53,7 @@ var lanes = [][]fault{{
 	{"apply-late", risk(model.ApplyLate)},
 	{"double", risk(model.Double)},
 	{"double-late", risk(model.DoubleLate)},
+	{"strand-puts", injection.strandPuts},
 }, {
 	{"delete-record", injection.deleteRecord},
 	{"end-lease", injection.endLease},
@@ -202,6 +203,15 @@ func risk(mishap model.Mishap) func(injection) string {
 		time.Sleep(in.length)
 		return fmt.Sprint(k.name, " with a chance of ", chance)
 	}
+}
+
+// strandPuts lasts until the library has given a request up, hedges and all, while its reads and renewals go through.
+func (in injection) strandPuts() string {
+	_, k := in.victim()
+	k.link.SetRisk(model.Risk{Mishap: model.Strand, Chance: 1})
+	defer k.link.SetRisk(model.Risk{})
+	time.Sleep(6*time.Second + in.length/2)
+	return k.name
 }
 
 // operate returns target if an operator's request hit it. Another lane may have taken the quorum.

@@ -8,15 +8,16 @@ import (
 
 // A plan is what a seed fixes of a run, beside its faults.
 type plan struct {
-	seed     uint64
-	ttl      time.Duration
-	latency  time.Duration
-	shares   []bool        // for each worker, whether it sets ShareLeases
-	actors   int           // of each worker
-	tick     time.Duration // between an actor's turns
-	length   time.Duration // of the time under faults
-	lateness time.Duration // the longest that a write may wait in a buffer
-	lapse    bool          // the idle Clients stay open until their leases have lapsed
+	seed      uint64
+	ttl       time.Duration
+	latency   time.Duration
+	shares    []bool        // for each worker, whether it sets ShareLeases
+	actors    int           // of each worker
+	tick      time.Duration // between an actor's turns
+	length    time.Duration // of the time under faults
+	lateness  time.Duration // the longest that a write may wait in a buffer
+	semaphore bool          // DoAny is most of the work
+	lapse     bool          // the idle Clients stay open until their leases have lapsed
 }
 
 func newPlan(seed uint64) plan {
@@ -35,6 +36,7 @@ func newPlan(seed uint64) plan {
 	if p.ttl == 10*time.Second && rng.IntN(3) == 0 {
 		p.lateness, p.lapse = 3*time.Minute, rng.IntN(10) == 0
 	}
+	p.semaphore = rng.IntN(3) == 0
 	return p
 }
 
