@@ -31,15 +31,18 @@ type claim struct {
 	maxWait *time.Duration
 	minHold time.Duration
 
+	// How far it has got.
 	records  []string // the names' keys
 	began    time.Time
+	asked    time.Time // when it first asked etcd while waiting
 	queue    *waitq.Queue
-	way      waitq.Sighting  // the latest grant that stood in its way
-	clearing <-chan struct{} // closed when its latest request can have no further effect
+	obstacle waitq.Sighting  // the latest grant that stood in its way
+	clearing <-chan struct{} // closed when its latest grant request can have no further effect
 }
 
 // TryAcquire asks for the lock once. If it is held, by this Client or any other, the error is a [*HeldError]. If etcd
 // is silent for about 5 s, the error matches [ErrUnavailable]. In a burst the call can wait longer, for its turn.
+// [WithMaxWait] makes no difference to it.
 //
 // ctx bounds the call alone: the lock is renewed until it is released, detached or lost.
 func (c *Client) TryAcquire(ctx context.Context, name string, opts ...Option) (*Lock, error) {
@@ -73,11 +76,18 @@ func (c *Client) acquire(ctx context.Context, cl *claim, opts []Option) (lock *L
 			}
 			return err
 		}
-		switch lock, err = c.await(bound, cl); {
-		case !errors.Is(err, ErrHeld):
-		case ctx.Err() != nil:
+		c.count(func(s *Stats) { s.Waiting++ })
+		lock, err = c.wait(bound, cl)
+		stillWaiting := errors.Is(err, ErrHeld) || errors.Is(err, errQueued)
+		c.count(func(s *Stats) {
+			if s.Waiting--; (stillWaiting || errors.Is(err, ErrUnavailable)) && c.life.Err() == nil {
+				s.GaveUp++
+			}
+		})
+		switch {
+		case stillWaiting && ctx.Err() != nil:
 			return fmt.Errorf("%w: %w", ctx.Err(), err)
-		case bound.Err() != nil:
+		case stillWaiting && bound.Err() != nil:
 			return ErrClosed
 		}
 		return err
@@ -93,13 +103,13 @@ func label(names []string) string {
 	return fmt.Sprintf("%s and %d more", names[0], len(names)-1)
 }
 
-// ask asks etcd for the lock once. With look it reads first, which spares etcd a raft entry if the lock is held.
-func (c *Client) ask(ctx context.Context, cl *claim, look bool) (*Lock, error) {
+// ask asks etcd for the lock once. With readFirst it reads first, which spares etcd a raft entry if the lock is held.
+func (c *Client) ask(ctx context.Context, cl *claim, readFirst bool) (*Lock, error) {
 	if cl.anyOne {
 		return c.askAny(ctx, cl)
 	}
 	// A name that this Client has on a shared lease is most likely held, and a grant would need another lease for it.
-	if look || cl.share && c.leases.Shares(cl.records) {
+	if readFirst || cl.share && c.leases.Shares(cl.records) {
 		reads, err := c.store.Read(ctx, cl.records...)
 		if err != nil {
 			return nil, err
@@ -146,7 +156,7 @@ func (c *Client) askAny(ctx context.Context, cl *claim) (*Lock, error) {
 // grant takes all these names or none, on another lease if the first turns out to have ended.
 func (c *Client) grant(ctx context.Context, cl *claim, names, records []string) (*Lock, error) {
 	l := &Lock{client: c, names: names, records: records, holder: cl.holder, shared: cl.share, queue: cl.queue}
-	l.describe(cl.note)
+	l.setEntries(cl.note)
 	var giveUp time.Time
 	for began := time.Now(); ; {
 		var err error
@@ -201,12 +211,12 @@ func (c *Client) put(ctx context.Context, cl *claim, l *Lock, began time.Time) e
 // refuse notes that a record stood in the claim's way at a revision.
 func (c *Client) refuse(cl *claim, name string, record *mvccpb.KeyValue, revision int64) *HeldError {
 	held := c.heldError(grantOf(name, record))
-	if record.ModRevision != cl.way.Token {
+	if record.ModRevision != cl.obstacle.Token {
 		c.events.add(Event{
 			Kind: EventRefused, Grant: Grant{Name: name, Holder: cl.holder}, Waited: time.Since(cl.began), Err: new(*held),
 		})
 	}
-	cl.way = waitq.Sighting{Token: record.ModRevision, Rival: c.leases.Rival(record.Lease), Revision: revision}
+	cl.obstacle = waitq.Sighting{Token: record.ModRevision, Rival: c.leases.Rival(record.Lease), Revision: revision}
 	return held
 }
 

@@ -22,7 +22,7 @@ type Config struct {
 	// RenewEvery is the time between renewals: from 1 ms to a third of TTL, and 3/10 of TTL by default.
 	RenewEvery time.Duration
 	// ShareLeases lets the locks of Acquire and TryAcquire share leases, as those of Do always do. [Lock.Detach] is then
-	// [ErrInvalid]. Set it if a process can hold more than 100 of them at once: each lease that ends stalls etcd for a
+	// [ErrInvalid]. Set it if a process can hold hundreds of them at once: each lease that ends stalls etcd for a
 	// disk commit, and all of them end together when the process dies.
 	ShareLeases bool
 	// ClusterID, if set, is the only etcd cluster whose answers count. `etcdlock check` prints it. Without it, a Client

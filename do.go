@@ -3,7 +3,6 @@ package etcdlock
 import (
 	"context"
 	"errors"
-	"fmt"
 )
 
 // Do waits for the lock as [Client.Acquire] does, runs work, and releases the lock, on a panic too. The context of work
@@ -30,7 +29,8 @@ func (c *Client) DoAll(ctx context.Context, names []string, work func(context.Co
 }
 
 // DoAny is [Client.Do] for any one of 1 to 1,024 names, which work learns from its Grant. That makes a semaphore with a
-// token for each slot, or a claim on a free partition. A refusal names one of the holders.
+// token for each slot, or a claim on a free partition. A refusal names one of the holders. Callers of one Client with
+// the same names take their turns one at a time, at two round trips each.
 func (c *Client) DoAny(ctx context.Context, names []string, work func(context.Context, Grant) error, opts ...Option) error {
 	names, err := nameSet(names, maxAnyNames)
 	if err != nil {
@@ -70,40 +70,11 @@ type workContext struct {
 	lock *Lock
 }
 
-func (c workContext) Done() <-chan struct{} { _ = c.lock.Err(); return c.Context.Done() }
-func (c workContext) Err() error            { _ = c.lock.Err(); return c.Context.Err() }
+func (c workContext) Done() <-chan struct{} { c.catchUp(); return c.Context.Done() }
+func (c workContext) Err() error            { c.catchUp(); return c.Context.Err() }
 
-// InterruptedError says that the lock ended under the work of [Client.Do], [Client.DoAll] or [Client.DoAny].
-//
-// It matches its Cause and the work's own errors. But it matches [context.Canceled] only if the caller's context had
-// ended, since otherwise the library cancelled the work.
-type InterruptedError struct {
-	// Cause matches [ErrLost] or [ErrClosed].
-	Cause error
-	// Work is what the work returned. If it is nil the work finished, and running it again would repeat it.
-	Work error
-
-	cancelled bool
-}
-
-func (e *InterruptedError) Error() string {
-	switch {
-	case e.Work == nil:
-		return fmt.Sprint(e.Cause)
-	case errors.Is(e.Work, e.Cause):
-		return e.Work.Error()
-	default:
-		return fmt.Sprintf("%v; the work returned: %v", e.Cause, e.Work)
+func (c workContext) catchUp() {
+	if c.lock.reservation.Over() {
+		_ = c.lock.Err()
 	}
 }
-
-// Unwrap returns the Cause.
-func (e *InterruptedError) Unwrap() error { return e.Cause }
-
-// Is reports whether the work's error matches target.
-func (e *InterruptedError) Is(target error) bool {
-	return (target != context.Canceled || e.cancelled) && errors.Is(e.Work, target)
-}
-
-// As looks for target in the work's error.
-func (e *InterruptedError) As(target any) bool { return errors.As(e.Work, target) }

@@ -1,6 +1,7 @@
 package etcdlock
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"time"
@@ -64,3 +65,39 @@ func (e *StaleError) Error() string {
 
 // Is reports whether target is [ErrStale].
 func (e *StaleError) Is(target error) bool { return target == ErrStale }
+
+// InterruptedError says that the lock ended under the work of [Client.Do], [Client.DoAll] or [Client.DoAny].
+//
+// It matches its Cause and the work's own errors. But it matches [context.Canceled] only if the caller's context had
+// ended, since otherwise the library cancelled the work.
+type InterruptedError struct {
+	// Cause matches [ErrLost] or [ErrClosed].
+	Cause error
+	// Work is what the work returned. If it is nil the work finished, and running it again would repeat it. So
+	// work that stops early must return an error.
+	Work error
+
+	cancelled bool
+}
+
+func (e *InterruptedError) Error() string {
+	switch {
+	case e.Work == nil:
+		return fmt.Sprint(e.Cause)
+	case errors.Is(e.Work, e.Cause):
+		return e.Work.Error()
+	default:
+		return fmt.Sprintf("%v; the work returned: %v", e.Cause, e.Work)
+	}
+}
+
+// Unwrap returns the Cause.
+func (e *InterruptedError) Unwrap() error { return e.Cause }
+
+// Is reports whether the work's error matches target.
+func (e *InterruptedError) Is(target error) bool {
+	return (target != context.Canceled || e.cancelled) && errors.Is(e.Work, target)
+}
+
+// As looks for target in the work's error.
+func (e *InterruptedError) As(target any) bool { return errors.As(e.Work, target) }

@@ -8,6 +8,8 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock/internal/note"
 )
 
 // Record is a held lock, as etcd had it a moment ago.
@@ -20,21 +22,6 @@ type Record struct {
 	// a grant without a note.
 	Note  string
 	Since time.Time
-}
-
-func formatNote(text string, since time.Time) string {
-	return since.UTC().Format(time.RFC3339Nano) + " " + text
-}
-
-// readNote takes a note only if the record's own transaction put it. Any other was left by an earlier grant.
-func (r *Record) readNote(note *mvccpb.KeyValue) {
-	if note == nil || Token(note.ModRevision) != r.Grant.Token {
-		return
-	}
-	at, text, _ := strings.Cut(string(note.Value), " ")
-	if since, err := time.Parse(time.RFC3339Nano, at); err == nil {
-		r.Note, r.Since = text, since
-	}
 }
 
 // Inspect says who holds a lock. If nobody does, the error matches [ErrNotHeld].
@@ -51,7 +38,7 @@ func (c *Client) Inspect(ctx context.Context, name string) (record Record, err e
 
 func (c *Client) inspect(ctx context.Context, name string) (Record, error) {
 	key := recordKey(c.cfg.Prefix, name)
-	reads, err := c.store.Read(ctx, key, noteKey(c.cfg.Prefix, name))
+	reads, err := c.store.Read(ctx, key, note.Key(c.cfg.Prefix, name))
 	if err != nil {
 		return Record{}, err
 	}
@@ -60,7 +47,8 @@ func (c *Client) inspect(ctx context.Context, name string) (Record, error) {
 		return Record{}, ErrNotHeld
 	}
 	record := Record{Grant: grantOf(name, found)}
-	if record.readNote(reads[1].Found); found.Lease == 0 {
+	record.Note, record.Since = note.Read(reads[1].Found, found.ModRevision)
+	if found.Lease == 0 {
 		return record, nil
 	}
 	state, err := c.store.Lease(ctx, clientv3.LeaseID(found.Lease))

@@ -10,6 +10,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock/internal/lease"
+	"github.com/etcdlock/etcdlock/internal/note"
 	"github.com/etcdlock/etcdlock/internal/store"
 	"github.com/etcdlock/etcdlock/internal/waitq"
 )
@@ -40,15 +41,14 @@ type Lock struct {
 	release release
 }
 
-// describe works out the entries.
-func (l *Lock) describe(note *string) {
+func (l *Lock) setEntries(text *string) {
 	for _, key := range l.records {
 		l.entries = append(l.entries, store.Entry{Key: key, Value: l.holder})
 	}
-	if note != nil {
-		value := formatNote(*note, time.Now())
+	if text != nil {
+		value := note.Value(*text, time.Now())
 		for _, name := range l.names {
-			l.entries = append(l.entries, store.Entry{Key: noteKey(l.client.cfg.Prefix, name), Value: value})
+			l.entries = append(l.entries, store.Entry{Key: note.Key(l.client.cfg.Prefix, name), Value: value})
 		}
 	}
 }
@@ -71,7 +71,7 @@ func (l *Lock) begin(ctx context.Context, cl *claim) error {
 	l.release.running = make(chan struct{}, 1)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	err := l.reservation.Hold(ctx, l.records, int64(l.token), (*renewals)(l))
+	err := l.reservation.Hold(ctx, l.records, int64(l.token), (*leaseHolder)(l))
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.life.Err() != nil {

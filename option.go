@@ -20,9 +20,11 @@ func WithHolder(identity string) Option { return func(c *claim) { c.holder = ide
 func WithMaxWait(d time.Duration) Option { return func(c *claim) { c.maxWait = &d } }
 
 // WithMinHold keeps the name taken until d after the grant, so that a job which several hosts start at about the same
-// time runs once. An earlier release still returns at once, and leaves the record under a token that nobody has. If the
-// process then exits, the record goes by itself, up to 2.5 s late. A holder that dies before its release frees the name
-// after a TTL, as always.
+// time runs once. An earlier release still returns at once. It leaves the record to the same holder, under a new token
+// that nobody has, and on a lease that it shares with those that are due in the same second.
+//
+// If the process then exits, the record goes by itself, up to 2.5 s late, or later still if an election in etcd starts the
+// lease's time again. A holder that dies before etcd has confirmed its release frees the name after a TTL, as always.
 func WithMinHold(d time.Duration) Option { return func(c *claim) { c.minHold = d } }
 
 // WithNote says why the lock is held. [Client.Inspect] shows it, and since when. It is limited as a holder is: 1 to 256
@@ -47,7 +49,7 @@ func (cl *claim) apply(opts []Option) error {
 	if cl.maxWait != nil && *cl.maxWait < 0 {
 		err = cmp.Or(err, invalid(fmt.Sprintf("WithMaxWait is %v; want 0 or more", *cl.maxWait)))
 	}
-	if most := (clientv3.MaxLeaseTTL - 1) * time.Second; cl.minHold < 0 || cl.minHold > most {
+	if most := (clientv3.MaxLeaseTTL - 2) * time.Second; cl.minHold < 0 || cl.minHold > most {
 		err = cmp.Or(err, invalid(fmt.Sprintf("WithMinHold is %v; want from 0 to %v", cl.minHold, most)))
 	}
 	return cmp.Or(err, checkHolder(cl.holder))

@@ -59,11 +59,11 @@ func (l *Lock) Release(ctx context.Context) error {
 	}
 
 	revision, err := l.free(ctx)
-	var left Token
+	var mayRemain int64
 	if err != nil {
-		left = l.token
+		mayRemain = int64(l.token)
 	}
-	cleared := l.reservation.Drop(int64(left), l.takenUntil)
+	cleared := l.reservation.Drop(mayRemain, l.takenUntil)
 	// A missing record is no loss if an earlier call may have deleted it, or if the lease may have run out since the
 	// hold ended.
 	if errors.Is(err, ErrLost) {
@@ -73,64 +73,38 @@ func (l *Lock) Release(ctx context.Context) error {
 	}
 	r.done, r.result = err == nil || errors.Is(err, ErrLost), c.explain(ctx, "release", label(l.names), err)
 	if !r.attempted {
-		if l.report(releaseKind(err), r.result); errors.Is(cause, ErrReleased) {
+		r.attempted = true
+		l.report(releaseKind(err), r.result)
+		if errors.Is(cause, ErrReleased) {
 			c.queues.Released(l.queue, l.records, revision)
 		}
+		if !r.done && time.Now().Before(l.takenUntil) {
+			c.tasks.Go(l.keepMoving)
+		}
 	}
-	r.attempted = true
 	task.Await(context.Background(), cleared, clearWait)
 	return r.result
 }
 
-// free deletes the lock's keys, and returns the revision by which they were gone, if they are.
+// free takes the keys off the lock's lease, and returns the revision by which they were gone from etcd, if they are.
 func (l *Lock) free(ctx context.Context) (revision int64, err error) {
-	// The lease tells this grant from one with the same token and holder, which a restored etcd could issue.
-	ch := &store.Change{If: []clientv3.Cmp{store.OnLease(l.records[0], l.reservation.ID())}, Else: l.records}
-	for _, key := range l.records {
-		ch.If = append(ch.If, store.HasRevision(key, int64(l.token)))
-	}
 	if time.Now().Before(l.takenUntil) {
-		return 0, l.park(ctx, ch)
+		return 0, l.moveToLapsingLease(ctx)
 	}
-	ch.Delete = l.keys()
-	return l.client.remove(ctx, ch, l.token)
+	return l.client.remove(ctx, &store.Change{If: l.stillOurs(), Delete: l.keys(), Else: l.records}, l.token)
 }
 
-// park sees a minimum hold out. It moves the keys to a lease that ends soon after it, whatever becomes of this process,
-// and deletes them on time if the Client is still there.
-func (l *Lock) park(ctx context.Context, ch *store.Change) (err error) {
-	c := l.client
-	if ch.Lease, err = c.leases.Lapsing(ctx, l.takenUntil); err != nil {
-		return err
+// stillOurs also compares the lease, which tells this grant from one that a restored etcd has given the same token.
+func (l *Lock) stillOurs() []clientv3.Cmp {
+	return append(l.recordsAt(int64(l.token)), store.OnLease(l.records[0], l.reservation.ID()))
+}
+
+func (l *Lock) recordsAt(revision int64) []clientv3.Cmp {
+	cmps := make([]clientv3.Cmp, 0, len(l.records)+1)
+	for _, key := range l.records {
+		cmps = append(cmps, store.HasRevision(key, revision))
 	}
-	ch.Put = l.entries
-	out, unknown := store.Outcome{Skipped: true}, false
-	for out.Skipped {
-		var lost bool
-		if out, lost, err = c.store.Write(ctx, time.Now(), ch); err != nil {
-			return err
-		}
-		unknown = unknown || lost
-	}
-	revision := out.Revision
-	if !out.Wrote {
-		if moved := out.Found[0]; unknown && moved != nil && clientv3.LeaseID(moved.Lease) == ch.Lease {
-			revision = moved.ModRevision
-		} else {
-			return errNoSuchGrant
-		}
-	}
-	c.tasks.Go(func() {
-		if task.Sleep(c.life, time.Until(l.takenUntil)) {
-			var onTime store.Change
-			for _, key := range l.records {
-				onTime.If = append(onTime.If, store.HasRevision(key, revision))
-			}
-			onTime.Delete = l.keys()
-			_, _, _ = c.store.Write(c.life, time.Now(), &onTime)
-		}
-	})
-	return nil
+	return cmps
 }
 
 // Release frees a grant, from any process, if its name, holder and token all match the record. Otherwise it changes
@@ -152,7 +126,7 @@ func (c *Client) Release(ctx context.Context, g Grant) error {
 	return err
 }
 
-// remove deletes the records of a grant. It never takes its own work for a loss.
+// remove deletes the records of a grant. It does not take a hedged attempt's work for a loss.
 func (c *Client) remove(ctx context.Context, ch *store.Change, token Token) (revision int64, err error) {
 	before := max(c.store.Cluster.Revision(), int64(token))
 	out, unknown, err := c.store.Write(ctx, time.Now(), ch)

@@ -17,12 +17,12 @@ import (
 // watchAfter spares short holds the cost of a watch, and leaves two round trips in which to tell of a removal in 250 ms.
 const watchAfter = 100 * time.Millisecond
 
-// renewals is a Lock as its lease sees it.
-type renewals Lock
+// leaseHolder is a Lock as its lease sees it, with methods that Lock should not export.
+type leaseHolder Lock
 
-func (r *renewals) Lost(why error) { (*Lock)(r).end(lost(why)) }
+func (r *leaseHolder) Lost(why error) { (*Lock)(r).end(lost(why)) }
 
-func (r *renewals) Renewed(err error) {
+func (r *leaseHolder) Renewed(err error) {
 	l := (*Lock)(r)
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -18,8 +18,5 @@ func shardDir(prefix string, shard int) string { return fmt.Sprintf("%s/%02d/", 
 // recordKey does not clean the name as a path: "a" and "a/" are different locks.
 func recordKey(prefix, name string) string { return shardDir(prefix, Shard(name)) + name }
 
-// Every key that is not a record lives outside the shards' folders, on the lease of the lock that it serves.
-
+// guardDir, like every key that is not a record, is outside the shards' folders.
 func guardDir(prefix string) string { return prefix + "/leases/" }
-
-func noteKey(prefix, name string) string { return prefix + "/notes/" + name }

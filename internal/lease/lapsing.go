@@ -17,15 +17,16 @@ type lapsing struct {
 	granted bool      // guarded by the Pool's mutex
 }
 
-// Lapsing returns a lease that lasts until a time, rounded up to etcd's whole seconds, whatever becomes of this process.
-// Callers whose times fall in the same second get the same one.
+// Lapsing returns a lease that lasts until a time, or up to 2 s longer, whatever becomes of this process. The slack lets
+// those whose times fall in the next second have the same one.
 func (p *Pool) Lapsing(ctx context.Context, until time.Time) (clientv3.LeaseID, error) {
 	p.mu.Lock()
 	now := time.Now()
 	p.lapsing = slices.DeleteFunc(p.lapsing, func(l *lapsing) bool { return l.ends.Before(now) })
-	i := slices.IndexFunc(p.lapsing, func(l *lapsing) bool { return !l.ends.Before(until) && l.ends.Sub(until) < time.Second })
+	i := slices.IndexFunc(p.lapsing, func(l *lapsing) bool { return !l.ends.Before(until) && l.ends.Sub(until) < 2*time.Second })
 	if i < 0 {
-		i, p.lapsing = len(p.lapsing), append(p.lapsing, &lapsing{id: p.newID(), ends: now.Add(wholeSeconds(until.Sub(now)))})
+		ends := now.Add(wholeSeconds(until.Sub(now)) + time.Second)
+		i, p.lapsing = len(p.lapsing), append(p.lapsing, &lapsing{id: p.newID(), ends: ends})
 	}
 	l, granted := p.lapsing[i], p.lapsing[i].granted
 	p.mu.Unlock()

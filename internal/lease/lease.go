@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -36,8 +37,8 @@ type lease struct {
 	ctx    context.Context
 	cancel context.CancelFunc
 
-	term            Term
-	extendedAt      time.Time // when the term was learnt
+	term            atomic.Pointer[Term] // may also be read without the mutex
+	extendedAt      time.Time            // when the term was learnt
 	expiry, renewal *time.Timer
 	renewed         chan struct{} // if not nil, closed by the next renewal
 	failure         error         // of the latest renewal
@@ -62,9 +63,10 @@ func (p *Pool) guardKey(id clientv3.LeaseID) string {
 
 func (p *Pool) newLease(id clientv3.LeaseID, term Term) *lease {
 	l := &lease{
-		pool: p, id: id, guard: p.guardKey(id), term: term, extendedAt: time.Now(),
+		pool: p, id: id, guard: p.guardKey(id), extendedAt: time.Now(),
 		keys: map[string]struct{}{}, held: map[*Reservation]struct{}{}, epoch: newEpoch(1),
 	}
+	l.term.Store(&term)
 	l.ctx, l.cancel = context.WithCancel(p.cfg.Life)
 	if l.ctx.Err() == nil {
 		p.leases[l] = struct{}{}
@@ -76,8 +78,8 @@ func (p *Pool) newLease(id clientv3.LeaseID, term Term) *lease {
 
 // check ends the lease if it is past its deadline, and says why it was lost, if it was.
 func (l *lease) check() error {
-	if now := time.Now(); l.ctx.Err() == nil && l.term.Over(now) {
-		why := fmt.Sprintf("no renewal succeeded for %v", elapsed(l.term.From, now).Round(time.Millisecond))
+	if now := time.Now(); l.ctx.Err() == nil && l.term.Load().Over(now) {
+		why := fmt.Sprintf("no renewal succeeded for %v", elapsed(l.term.Load().From, now).Round(time.Millisecond))
 		if l.failure != nil {
 			why += ": " + l.failure.Error()
 		}

@@ -58,7 +58,7 @@ func (p *Pool) renew(ctx context.Context, id clientv3.LeaseID, keys []string, ch
 // about the same time are batched. The caller holds the Pool's mutex.
 func (l *lease) untilRenewal() time.Duration {
 	p := l.pool
-	due := (l.term.From.Sub(p.born) + p.cfg.RenewEvery).Truncate(p.cfg.RenewEvery / 10)
+	due := (l.term.Load().From.Sub(p.born) + p.cfg.RenewEvery).Truncate(p.cfg.RenewEvery / 10)
 	return due - time.Since(p.born)
 }
 
@@ -122,7 +122,8 @@ func (l *lease) extend(term Term) {
 		p.mu.Unlock()
 		return
 	}
-	l.term, l.extendedAt = term, time.Now()
+	l.term.Store(&term)
+	l.extendedAt = time.Now()
 	l.expiry.Reset(time.Until(term.ValidUntil()))
 	l.renewal.Reset(l.untilRenewal())
 	if l.renewed != nil {

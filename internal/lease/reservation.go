@@ -54,8 +54,11 @@ func (r *Reservation) Term() (Term, error) {
 	r.lease.pool.mu.Lock()
 	defer r.lease.pool.mu.Unlock()
 	err := r.lease.check()
-	return r.lease.term, err
+	return *r.lease.term.Load(), err
 }
+
+// Over reports whether the lease's latest term is over. Unlike Term, it takes no mutex.
+func (r *Reservation) Over() bool { return r.lease.term.Load().Over(time.Now()) }
 
 // Put sends the Reservation's one request: a change that puts its keys if they are absent, and otherwise reads them. It
 // adds the lease, and the guard by which it voids every attempt that goes unanswered.
@@ -126,8 +129,8 @@ func (r *Reservation) Hold(ctx context.Context, records []string, token int64, h
 			return errTooLate
 		}
 		// On a link so slow that no term is ever fresh, the best there is began after the request and has just arrived.
-		if now := time.Now(); elapsed(l.term.From, now) <= max(p.cfg.RenewEvery, l.term.TTL/10*3) ||
-			!l.term.From.Before(r.sent) && elapsed(l.extendedAt, now) <= p.cfg.Hedger.Delay {
+		if now, term := time.Now(), l.term.Load(); elapsed(term.From, now) <= max(p.cfg.RenewEvery, term.TTL/10*3) ||
+			!term.From.Before(r.sent) && elapsed(l.extendedAt, now) <= p.cfg.Hedger.Delay {
 			r.records, r.token, r.holder = records, token, holder
 			l.held[r] = struct{}{}
 			return nil
@@ -169,7 +172,7 @@ func (r *Reservation) Drop(token int64, notBefore time.Time) <-chan struct{} {
 func (r *Reservation) Detach() (Term, error) {
 	l, p := r.lease, r.lease.pool
 	p.mu.Lock()
-	term, err := l.term, l.check()
+	term, err := *l.term.Load(), l.check()
 	if err == nil {
 		l.stop()
 	}

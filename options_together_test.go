@@ -1,0 +1,153 @@
+package etcdlock_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/namespace"
+	"go.etcd.io/etcd/server/v3/embed"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/etcdtest"
+)
+
+func TestShortJobsWithAMinHoldShareAboutOneLeaseASecond(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	began, leases := time.Now(), map[clientv3.LeaseID]bool{}
+	for _, name := range numbered("job", 50) {
+		noError(t, r.Do(t.Context(), name, nothing, etcdlock.WithMinHold(time.Minute)))
+		leases[r.leaseOf(name)] = true
+	}
+	if took := time.Since(began); len(leases) > 2+int(took/time.Second) {
+		t.Fatalf("50 jobs in %v left %d leases to lapse", took, len(leases))
+	}
+}
+
+func TestQueuedCallerWhoseMaxWaitEndsIsToldOfTheHolder(t *testing.T) {
+	t.Parallel()
+	for _, d := range []time.Duration{990 * time.Millisecond, time.Second, 1500 * time.Millisecond} {
+		t.Run(d.String(), func(t *testing.T) {
+			t.Parallel()
+			r := newRig(t, etcdlock.Config{TTL: longTTL})
+			r.rival().lock("a")
+			r.link.Delay(10 * time.Millisecond)
+			r.acquireLater(t.Context(), "a")
+			r.awaitEvents(etcdlock.EventRefused, 1)
+			var wrong []error
+			for _, err := range together(200, func(i int) error {
+				time.Sleep(time.Duration(i) * 2 * time.Millisecond)
+				return r.Do(t.Context(), "a", nothing, etcdlock.WithMaxWait(d))
+			}) {
+				if !errors.Is(err, etcdlock.ErrHeld) {
+					wrong = append(wrong, err)
+				}
+			}
+			if len(wrong) > 0 {
+				t.Fatalf("%d of 200 callers were not told of the holder: %v", len(wrong), wrong[0])
+			}
+		})
+	}
+}
+
+func TestMinHoldOutlastsAnExitAfterAReleaseThatMetAnOutage(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	lock := r.lock("a", etcdlock.WithMinHold(time.Hour))
+	renewed := r.leaseOf("a")
+	open := r.block("LeaseGrant")
+	isError(t, lock.Release(briefly()), etcdlock.ErrUnavailable, context.DeadlineExceeded)
+	open()
+	eventually(t, "the record to move to a lease that outlasts the Client", func() bool { return r.leaseOf("a") != renewed })
+}
+
+func TestOptionsTogetherAtTheLimitsInANamespace(t *testing.T) {
+	t.Parallel()
+	for _, ops := range []uint{128, 64} {
+		t.Run(fmt.Sprint(ops), func(t *testing.T) {
+			t.Parallel()
+			cluster := etcdtest.New(t, etcdtest.WithConfig(func(c *embed.Config) { c.MaxTxnOps = ops }))
+			etcd := cluster.NewClient(nil)
+			etcd.KV, etcd.Watcher, etcd.Lease = namespace.NewKV(etcd.KV, "ns/"), namespace.NewWatcher(etcd.Watcher, "ns/"), namespace.NewLease(etcd.Lease, "ns/")
+			open := func() *etcdlock.Client {
+				c, err := etcdlock.New(etcd, etcdlock.Config{Prefix: strings.Repeat("p", 1024), Holder: strings.Repeat("h", 256)})
+				noError(t, err)
+				t.Cleanup(func() { noError(t, c.Close()) })
+				return c
+			}
+			c, other, ctx := open(), open(), within(t, soon)
+			names := numbered(strings.Repeat("n", 1020), 1024)
+			note := strings.Repeat("x", 256)
+			opts := []etcdlock.Option{etcdlock.WithNote(note), etcdlock.WithMinHold(time.Hour), etcdlock.WithMaxWait(soon)}
+			noError(t, errors.Join(together(31, func(i int) error {
+				return c.DoAll(ctx, names[32*i:][:32], nothing, opts...)
+			})...))
+			var waiter func() error
+			err := c.DoAll(ctx, names[992:], func(ctx context.Context, token etcdlock.Token) error {
+				resp, err := etcd.Txn(ctx).If(c.Cmp(names[1000], token)).Commit()
+				noError(t, err)
+				equal(t, "the compare", resp.Succeeded, true)
+				isError(t, other.DoAny(ctx, names, func(context.Context, etcdlock.Grant) error { return nil }, etcdlock.WithMaxWait(0)), etcdlock.ErrHeld)
+				waiter = later(func() error {
+					return other.DoAny(t.Context(), names, func(context.Context, etcdlock.Grant) error { return other.Close() }, opts...)
+				})
+				eventually(t, "a waiter", func() bool { return other.Stats().Waiting == 1 })
+				return nil
+			}, etcdlock.WithNote(note))
+			noError(t, err)
+			isError(t, waiter(), etcdlock.ErrClosed)
+			done := make(chan struct{})
+			go func() {
+				defer close(done)
+				_ = c.DoAny(ctx, names, func(context.Context, etcdlock.Grant) error { runtime.Goexit(); return nil }, opts...)
+			}()
+			await(t, "the goroutine to exit", done)
+			n := 0
+			for g, err := range c.ListPrefix(ctx, names[0][:1020]) {
+				noError(t, err)
+				if n++; n%50 == 0 {
+					record, err := c.Inspect(ctx, g.Name)
+					noError(t, err)
+					equal(t, "the note", record.Note, note)
+				}
+			}
+			equal(t, "the names that are still taken", n, 994)
+			equal(t, "Held", c.Stats().Held, 0)
+			equal(t, "Granted", c.Stats().Granted, 1025)
+		})
+	}
+}
+
+func TestCallersOfDoAnyAreNotRefusedWhileMostNamesAreFree(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r.warm()
+	r.link.Delay(10 * time.Millisecond)
+	const callers = 100
+	var settled sync.WaitGroup
+	var granted atomic.Int64
+	settled.Add(callers)
+	errs := together(callers, func(int) error {
+		settle := sync.OnceFunc(settled.Done)
+		defer settle()
+		return r.DoAny(t.Context(), numbered("slot", 256), func(context.Context, etcdlock.Grant) error {
+			granted.Add(1)
+			settle()
+			settled.Wait()
+			return nil
+		}, etcdlock.WithMaxWait(2*time.Second))
+	})
+	for _, err := range errs {
+		if err != nil {
+			t.Fatalf("%d of %d callers got one of 256 names; another got: %v", granted.Load(), callers, err)
+		}
+	}
+}
