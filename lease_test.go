@@ -107,7 +107,8 @@ func TestRemovalOnASharedLeaseEndsOnlyTheLocksThatItTouches(t *testing.T) {
 			}
 
 			r.deleteRecord(groups[0][0].Grant().Name)
-			shared.ExpireLease(r.key(groups[1][0].Grant().Name))
+			_, err := r.rival().etcd.Revoke(t.Context(), r.leaseOf(groups[1][0].Grant().Name))
+			noError(t, err)
 			for _, lock := range append(groups[1], groups[0][0]) {
 				awaitEnd(t, lock, etcdlock.ErrLost)
 			}
@@ -207,4 +208,25 @@ func TestSharedLeasesOutlastBeingOutOfSpace(t *testing.T) {
 		noError(t, j.finish())
 	}
 	r.awaitEmpty()
+}
+
+func TestExpireLeaseEndsOnlyTheDoThatItNames(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{})
+	names, began, finish := numbered("n", 8), make(chan context.Context), make(chan struct{})
+	var works []context.Context
+	var results []func() error
+	for _, name := range names {
+		results = append(results, later(func() error {
+			return r.Do(t.Context(), name, func(ctx context.Context, _ etcdlock.Token) error { began <- ctx; <-finish; return nil })
+		}))
+		works = append(works, <-began)
+	}
+	r.cluster.ExpireLease(r.key(names[0]))
+	await(t, "the first work's context to end", works[0].Done())
+	close(finish)
+	isError(t, results[0](), etcdlock.ErrLost)
+	for _, result := range results[1:] {
+		noError(t, result())
+	}
 }

@@ -256,3 +256,28 @@ func TestWatchIsTriedAgainAtShortPausesThroughALossOfQuorum(t *testing.T) {
 	})
 	awaitEnd(t, lock, etcdlock.ErrLost)
 }
+
+// The etcd client opens watches one round trip at a time.
+func TestHolderOfManyNewLocksIsToldOfARemovalWithin250ms(t *testing.T) {
+	t.Parallel()
+	for _, n := range []int{1, 100, 300} {
+		promptly(t, notice, func() time.Duration {
+			r := newRig(t, etcdlock.Config{TTL: longTTL, ShareLeases: true})
+			r.link.Delay(10 * time.Millisecond)
+			names, locks := numbered("n", n), make([]*etcdlock.Lock, n)
+			for _, err := range together(n, func(i int) (err error) {
+				locks[i], err = r.TryAcquire(t.Context(), names[i])
+				return err
+			}) {
+				noError(t, err)
+			}
+			last := r.lock("last")
+			r.deleteRecord("last")
+			removed := time.Now()
+			await(t, "the lock to end", last.Context().Done())
+			took := time.Since(removed)
+			noError(t, r.Close())
+			return took
+		})
+	}
+}

@@ -23,6 +23,8 @@ func WithMaxWait(d time.Duration) Option { return func(c *claim) { c.maxWait = &
 // time runs once. An earlier release still returns at once. It leaves the record to the same holder, under a new token
 // that nobody has, and on a lease that it shares with those that are due in the same second.
 //
+// Each such lease costs etcd a disk commit when it ends, so keep a fleet under about ten of them a second.
+//
 // If the process then exits, the record goes by itself, up to 2.5 s late, or later still if an election in etcd starts the
 // lease's time again. A holder that dies before etcd has confirmed its release frees the name after a TTL, as always.
 func WithMinHold(d time.Duration) Option { return func(c *claim) { c.minHold = d } }

@@ -10,11 +10,8 @@ import (
 	"testing"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
-	"go.etcd.io/etcd/server/v3/etcdserver"
-	"go.etcd.io/etcd/server/v3/lease"
 )
 
 // patience bounds a wait. It is far above what any should take, because CI machines stall.
@@ -187,38 +184,6 @@ func (c *Cluster) Leader() int {
 		return err
 	})
 	return leader
-}
-
-// ExpireLease ends the lease of key now: when it returns, etcd has deleted every key on that lease, just as if it had
-// run out. It needs a quorum but no credentials, and fails if the key is absent or has no lease. The key is the one
-// that etcd stores, with any namespace prefix.
-func (c *Cluster) ExpireLease(key string) {
-	c.do("ExpireLease", func() error {
-		leader, err := c.awaitLeader()
-		if err != nil {
-			return err
-		}
-		return expireLease(c.ctx, c.members[leader].etcd.Server, key)
-	})
-}
-
-func expireLease(ctx context.Context, server *etcdserver.EtcdServer, key string) error {
-	ctx, cancel := context.WithTimeout(server.AuthStore().WithRoot(ctx), patience)
-	defer cancel()
-	found, err := server.Range(ctx, &etcdserverpb.RangeRequest{Key: []byte(key)})
-	switch {
-	case err != nil:
-		return fmt.Errorf("read key %q: %w", key, err)
-	case len(found.Kvs) == 0:
-		return fmt.Errorf("key %q does not exist", key)
-	case found.Kvs[0].Lease == 0:
-		return fmt.Errorf("key %q has no lease", key)
-	}
-	_, err = server.LeaseRevoke(ctx, &etcdserverpb.LeaseRevokeRequest{ID: found.Kvs[0].Lease})
-	if err != nil && !errors.Is(err, lease.ErrLeaseNotFound) {
-		return fmt.Errorf("revoke the lease of key %q: %w", key, err)
-	}
-	return nil
 }
 
 func (c *Cluster) stopMember(i int) error {

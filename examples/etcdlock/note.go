@@ -13,17 +13,18 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/internal/note"
 	"github.com/etcdlock/etcdlock/internal/store"
 	"github.com/etcdlock/etcdlock/internal/task"
 )
 
 const maxNoteBytes = 256
 
-func noteOptions(note string) []etcdlock.Option {
-	if note == "" {
+func noteOptions(text string) []etcdlock.Option {
+	if text == "" {
 		return nil
 	}
-	return []etcdlock.Option{etcdlock.WithNote(note)}
+	return []etcdlock.Option{etcdlock.WithNote(text)}
 }
 
 // defaultNote is a program's name, made fit for a note: no name may keep a job from running.
@@ -39,7 +40,7 @@ func defaultNote(program string) string {
 // addNotes reads the notes of the names that begin with prefix, a page at a time. The library gives a note only through
 // Inspect, which would ask etcd's leader about each lock's lease.
 func (s *settings) addNotes(ctx context.Context, prefix string, held []etcdlock.Record) error {
-	dir := strings.TrimRight(s.prefix, "/") + "/notes/"
+	dir := note.Key(strings.TrimRight(s.prefix, "/"), "")
 	var tasks task.Group
 	defer tasks.Wait()
 	ctx, cancel := context.WithCancel(ctx)
@@ -53,19 +54,13 @@ func (s *settings) addNotes(ctx context.Context, prefix string, held []etcdlock.
 		if err != nil {
 			return cmp.Or(ctx.Err(), err)
 		}
-		for _, note := range page {
-			notes[string(note.Key)], from = note, string(note.Key)+"\x00"
+		for _, kv := range page {
+			notes[string(kv.Key)], from = kv, string(kv.Key)+"\x00"
 		}
 		more = rest
 	}
 	for i, r := range held {
-		// A note of another revision was left by another grant.
-		if note := notes[dir+r.Grant.Name]; note != nil && etcdlock.Token(note.ModRevision) == r.Grant.Token {
-			at, text, _ := strings.Cut(string(note.Value), " ")
-			if since, err := time.Parse(time.RFC3339Nano, at); err == nil {
-				held[i].Note, held[i].Since = text, since
-			}
-		}
+		held[i].Note, held[i].Since = note.Read(notes[dir+r.Grant.Name], int64(r.Grant.Token))
 	}
 	return nil
 }

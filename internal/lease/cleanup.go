@@ -97,11 +97,17 @@ func (l *lease) noteDrop() {
 	}
 }
 
-// sweepIfDue also sweeps after an outage, which may have been a restore that brought released records back. The caller
-// holds the Pool's mutex.
+// sweepIfDue follows a renewal. One that met trouble starts no sweep, but the next good one does: the trouble may have been
+// a restore, which brings released records back. The caller holds the Pool's mutex.
 func (l *lease) sweepIfDue() {
 	now, cfg := time.Now(), &l.pool.cfg
-	if l.sweepAt.IsZero() || now.Before(l.sweepAt) && l.failure == nil {
+	switch {
+	case l.sweepAt.IsZero():
+		return
+	case l.failure != nil:
+		l.sweepAt = now
+		return
+	case now.Before(l.sweepAt):
 		return
 	}
 	l.sweepAt = now.Add(min(max(sweepAfter*cfg.RenewEvery, now.Sub(l.droppedAt)), sweepAtLeast*cfg.RenewEvery))
@@ -139,7 +145,8 @@ func (l *lease) sweep() error {
 		}
 		var r *Reservation
 		p.mu.Lock()
-		if keys := strays[i : i+1]; !l.reservesAny(keys) {
+		// A detached record is not reserved either, but its lease has then stopped.
+		if keys := strays[i : i+1]; l.ctx.Err() == nil && !l.reservesAny(keys) {
 			p.withdraw(l)
 			r = l.reserve(keys)
 			r.epoch = l.epoch

@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"context"
 	"slices"
 	"testing"
 	"time"
@@ -73,7 +74,7 @@ func TestRecordOfALeaseThatPassedItsDeadlineIsStillDeleted(t *testing.T) {
 
 func TestCloseSeesCleanUpThroughWhileEtcdAnswersAndGivesASilentOneASecond(t *testing.T) {
 	for name, c := range map[string]struct{ each, least, most time.Duration }{
-		"slow":   {900 * time.Millisecond, 1800 * time.Millisecond, 1800 * time.Millisecond},
+		"slow":   {900 * time.Millisecond, hedgeDelay + 1800*time.Millisecond, hedgeDelay + 1800*time.Millisecond},
 		"silent": {never, time.Second, 1100 * time.Millisecond},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -176,6 +177,8 @@ func TestSweepFollowsAnOutageWhichMayHaveBeenARestore(t *testing.T) {
 		f.until(4 * time.Second)
 		f.follow(nil)
 		f.until(5 * time.Second)
+		f.wantSent("lookup", 0)
+		f.until(8 * time.Second) // The next renewal has gone well.
 		f.wantSent("lookup", 1)
 	})
 }
@@ -188,5 +191,51 @@ func TestCloseGivesACleanUpThatEtcdRefusesOneMoreTry(t *testing.T) {
 		f.close()
 		f.wantSent("delete", 2)
 		f.wantTime("closed", 1100*time.Millisecond, 1100*time.Millisecond)
+	})
+}
+
+// pausedRead runs a function between the answer to a read and its use.
+type pausedRead struct {
+	Store
+	meanwhile func()
+}
+
+func (p pausedRead) Read(ctx context.Context, keys ...string) ([]store.Read, error) {
+	defer p.meanwhile()
+	return p.Store.Read(ctx, keys...)
+}
+
+func TestSweepSparesARecordThatIsDetachedWhileItReads(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		taken := make(chan *lock, 1)
+		f.pool.cfg.Store = pausedRead{f, func() {
+			if _, err := (<-taken).Detach(); err != nil {
+				t.Error(err)
+			}
+		}}
+		drop(f.reserve("/p/a", false))
+		f.follow(script{"lookup": always(answer{state: &store.LeaseState{Known: true, Keys: []string{"/p/a"}}})})
+		f.until(30 * time.Second)
+		f.wantSent("read", 1)
+		taken <- f.hold(f.reserve("/p/a", false))
+		f.wantSent("delete", 0)
+	})
+}
+
+func TestSlowRenewalIsNotFollowedByALookUpOfEachLease(t *testing.T) {
+	onFakeTime(t, func(_ *testing.T, f *fixture) {
+		var all []*Reservation
+		for range 100 {
+			all = append(all, f.reserve("/p/a", false))
+		}
+		for _, r := range all {
+			drop(r)
+		}
+		f.follow(script{"renew": always(answer{after: 3500 * time.Millisecond})})
+		f.until(14 * time.Second)
+		f.wantLeases(100)
+		if n := len(f.sent("lookup")); n > 0 {
+			f.t.Fatalf("%d look-ups in 14 s, where a quick etcd gets none", n)
+		}
 	})
 }

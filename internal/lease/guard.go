@@ -109,12 +109,11 @@ func (l *lease) raise(ctx context.Context, bound int64) (revision int64, raised 
 // guard, and the keys stay reserved until that bound has passed. If that takes over a TTL, the lease's end will have to
 // do it.
 func (r *Reservation) clear(ctx context.Context, token int64) {
-	l, e := r.lease, r.epoch
-	defer time.AfterFunc(l.pool.cfg.TTL, l.retireNow).Stop()
+	l, e, cfg := r.lease, r.epoch, &r.lease.pool.cfg
+	defer time.AfterFunc(cfg.TTL, l.retireNow).Stop()
 	if r.unknown {
-		// The names are freed without waiting for the raise, which may need replies or space that etcd does not give.
-		for wait := time.Duration(0); !task.Await(ctx, e.raised, wait) && ctx.Err() == nil; wait = l.pool.cfg.RenewEvery {
-			_ = r.deleteKeys(ctx, func(string) clientv3.Cmp { return l.guardBelow(e.bound) })
+		for !task.Await(ctx, e.raised, cfg.RenewEvery) && ctx.Err() == nil {
+			r.deleteEarly(ctx)
 		}
 		if ctx.Err() != nil {
 			return
@@ -122,6 +121,25 @@ func (r *Reservation) clear(ctx context.Context, token int64) {
 		token = e.revision
 	}
 	r.persist(ctx, func(key string) clientv3.Cmp { return clientv3.Compare(clientv3.ModRevision(key), "<", token+1) })
+}
+
+// deleteEarly frees the names without waiting for the raise, which may need replies or space that etcd does not give. Once
+// the guard is raised it does nothing.
+func (r *Reservation) deleteEarly(ctx context.Context) {
+	_ = r.deleteKeys(ctx, func(string) clientv3.Cmp { return r.lease.guardBelow(r.epoch.bound) })
+}
+
+// deleteBeforeRaise makes an early delete one of the epoch's requests, until it is answered or slow. The caller has one of
+// its own under way.
+func (r *Reservation) deleteBeforeRaise() {
+	r.epoch.requests.Add(1)
+	over := sync.OnceFunc(r.epoch.requests.Done)
+	slow := time.AfterFunc(r.lease.pool.cfg.Hedger.Delay, over)
+	r.lease.cleanUp(func(ctx context.Context) {
+		r.deleteEarly(ctx)
+		slow.Stop()
+		over()
+	})
 }
 
 // clearCopies deletes what a late attempt put between the release of a detached grant and the raise.

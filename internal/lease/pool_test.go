@@ -315,15 +315,15 @@ func TestRivalTellsOtherPoolsLeasesFromItsOwn(t *testing.T) {
 	})
 }
 
-func TestLapsingLeaseOutlastsItsTimeByUnderASecondAndIsSharedButNeverRenewed(t *testing.T) {
+func TestLapsingLeaseOutlastsItsTimeByUnderTwoSecondsAndIsSharedButNeverRenewed(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
 		for _, c := range []struct {
 			until time.Duration
 			grant int
 			ttl   string
 		}{
-			{4100 * time.Millisecond, 0, "5s"}, {4900 * time.Millisecond, 0, "5s"}, {5100 * time.Millisecond, 1, "6s"},
-			{3900 * time.Millisecond, 2, "4s"},
+			{4100 * time.Millisecond, 0, "6s"}, {5900 * time.Millisecond, 0, "6s"}, {6100 * time.Millisecond, 1, "8s"},
+			{3900 * time.Millisecond, 2, "5s"},
 		} {
 			id, err := f.pool.Lapsing(t.Context(), f.began.Add(c.until))
 			if grant := f.wantSent("grant", c.grant+1)[c.grant]; err != nil || grant.lease != id || grant.keys[0] != c.ttl {
@@ -355,7 +355,7 @@ func TestLapsingLeaseThatIsAskedForAgainLastsOnlyTheTimeThatIsLeft(t *testing.T)
 		f.until(50 * time.Minute)
 		f.follow(nil)
 		_, err := f.pool.Lapsing(t.Context(), f.began.Add(time.Hour))
-		if ttl := f.wantSent("grant", 2)[1].keys[0]; err != nil || ttl != "10m0s" {
+		if ttl := f.wantSent("grant", 2)[1].keys[0]; err != nil || ttl != "10m1s" {
 			t.Fatalf("asked for %s: %v", ttl, err)
 		}
 	})

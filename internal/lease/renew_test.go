@@ -335,3 +335,15 @@ func TestReportOfSilenceThatTheAnswerOvertakesIsDropped(t *testing.T) {
 		}
 	})
 }
+
+// A suspend ages a term by the wall clock, and leaves the renewal's timer where it was.
+func TestHoldAfterASuspendRenewsAtOnce(t *testing.T) {
+	onFakeTime(t, func(_ *testing.T, f *fixture) {
+		f.pool.cfg.TTL, f.pool.cfg.RenewEvery = time.Minute, 18*time.Second
+		idle := f.reserve("/p/a", false)
+		drop(idle)
+		idle.lease.term.Store(&Term{From: time.Now().Add(-20 * time.Second), TTL: time.Minute})
+		f.hold(f.reserve("/p/a", false))
+		f.wantTime("held", 0, hedgeDelay)
+	})
+}

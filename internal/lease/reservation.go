@@ -82,7 +82,9 @@ func (r *Reservation) Put(ctx context.Context, began time.Time, ch *store.Change
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if unknown {
-		r.void()
+		if r.void(); err != nil {
+			r.deleteBeforeRaise()
+		}
 	}
 	r.epoch.requests.Done()
 	if err == nil && !out.Wrote && out.Empty() { // Only the guard was in the way, so somebody else has written it.
@@ -141,6 +143,9 @@ func (r *Reservation) Hold(ctx context.Context, records []string, token int64, h
 		left := hedge.Timeout - time.Since(began)
 		if left <= 0 || ctx.Err() != nil {
 			return hedge.ErrNoAnswer
+		}
+		if l.renewal.Stop() { // After a suspend, its timer is behind the wall clock.
+			l.startRenewal()
 		}
 		if l.renewed == nil {
 			l.renewed = make(chan struct{})

@@ -63,10 +63,25 @@ func (p *streamPool) send(ctx context.Context, ids []clientv3.LeaseID) ([]Keepal
 	}
 	s.close()
 	if _, failed := status.FromError(err); failed && err != nil && s.used {
-		// Whatever the error says, a new stream may do better: it has a new auth token.
+		// Whatever the error says, a new stream may do better: it has a new auth token. What broke this one has most likely
+		// broken the idle ones too, and there is no time to find that out from each.
+		if ctx.Err() == nil {
+			p.closeIdle()
+		}
 		return nil, status.Error(codes.Unavailable, rpctypes.ErrorDesc(err))
 	}
 	return answers, newStreamError(err)
+}
+
+func (p *streamPool) closeIdle() {
+	for {
+		select {
+		case s := <-p.idle:
+			s.close()
+		default:
+			return
+		}
+	}
 }
 
 // newStreamError makes a refused auth token a transient failure. A stream logs in first, perhaps on another member than

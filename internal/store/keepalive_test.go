@@ -37,9 +37,16 @@ type server struct {
 	// before runs before each keepalive is answered, and may change its header. Both numbers count from 1.
 	before  func(ctx context.Context, stream, message int64, header *pb.ResponseHeader) error
 	streams atomic.Int64
+	// beforeTxn, if set, runs before each transaction is answered.
+	beforeTxn func(context.Context, *pb.TxnRequest) error
 }
 
-func (*server) Txn(_ context.Context, req *pb.TxnRequest) (*pb.TxnResponse, error) {
+func (s *server) Txn(ctx context.Context, req *pb.TxnRequest) (*pb.TxnResponse, error) {
+	if s.beforeTxn != nil {
+		if err := s.beforeTxn(ctx, req); err != nil {
+			return nil, err
+		}
+	}
 	resp := &pb.TxnResponse{Header: &pb.ResponseHeader{ClusterId: clusterID, RaftTerm: raftTerm}}
 	for range req.Success {
 		resp.Responses = append(resp.Responses, &pb.ResponseOp{})
@@ -178,6 +185,59 @@ func TestReadsAreHandedOverWhileTheKeepaliveHangs(t *testing.T) {
 		_, err := s.Renew(t.Context(), 1, []string{"a"}, func([]store.Read) { read = time.Since(began) })
 		if read != 0 || !errors.Is(err, hedge.ErrUnavailable) {
 			t.Fatalf("read after %v: %v", read, err)
+		}
+	})
+}
+
+// A restart, a lost leader or an expired token breaks every stream at once, and each shows it only when it is used.
+func TestRenewalIsNotHeldUpByTheBrokenStreamsOfABusierTime(t *testing.T) {
+	var broken atomic.Int64
+	srv := &server{before: func(ctx context.Context, stream, _ int64, _ *pb.ResponseHeader) error {
+		if stream <= broken.Load() {
+			return rpctypes.ErrGRPCNoLeader
+		}
+		task.Sleep(ctx, 50*time.Millisecond)
+		return ctx.Err()
+	}}
+	onFakeTime(t, srv, func(t *testing.T, s *store.Store) {
+		renew(t, s, 1000)
+		for range 200 {
+			time.Sleep(3 * time.Second)
+			renew(t, s, 1)
+		}
+		broken.Store(srv.streams.Load())
+		began := time.Now()
+		for {
+			if _, err := s.Renew(t.Context(), 1, []string{"a"}, func([]store.Read) {}); err == nil {
+				break
+			}
+		}
+		if took := time.Since(began); took > time.Second {
+			t.Fatalf("the renewal took %v", took)
+		}
+	})
+}
+
+// etcd 3.7 answers keepalives from memory while its apply loop is behind, and reads and writes wait.
+func TestAnsweredKeepalivesAreNoReasonToHedgeAWrite(t *testing.T) {
+	var copies atomic.Int64
+	srv := &server{before: func(context.Context, int64, int64, *pb.ResponseHeader) error { return nil }}
+	srv.beforeTxn = func(ctx context.Context, req *pb.TxnRequest) error {
+		if req.Success[0].GetRequestRange() == nil {
+			copies.Add(1)
+		}
+		<-ctx.Done()
+		return ctx.Err()
+	}
+	onFakeTime(t, srv, func(t *testing.T, s *store.Store) {
+		for i := range 10 { // Leases whose renewals are spread over the period.
+			time.AfterFunc(time.Duration(i+1)*hedgeDelay, func() {
+				_, _ = s.Renew(t.Context(), 1, []string{"a"}, func([]store.Read) {})
+			})
+		}
+		_, _, _ = s.Write(t.Context(), time.Now(), &store.Change{Put: []store.Entry{{Key: "k"}}})
+		if copies.Load() != 1 {
+			t.Fatalf("the write was sent %d times", copies.Load())
 		}
 	})
 }

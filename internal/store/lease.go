@@ -34,7 +34,7 @@ type LeaseState struct {
 
 // Lease looks a lease up.
 func (s *Store) Lease(ctx context.Context, id clientv3.LeaseID, opts ...clientv3.LeaseOption) (LeaseState, error) {
-	return hedge.Do(ctx, s.Hedger, time.Now(), func(ctx context.Context) (LeaseState, error) {
+	return hedge.Do(ctx, s.leaseHedger, time.Now(), func(ctx context.Context) (LeaseState, error) {
 		resp, err := s.etcd.TimeToLive(ctx, id, opts...)
 		if err != nil {
 			return LeaseState{}, err
@@ -69,7 +69,7 @@ func (s *Store) Renew(ctx context.Context, id clientv3.LeaseID, keys []string, r
 // KeepAliveOnce is for a lease that may have expired. It keeps off the shared streams, which such a lease blocks until
 // etcd has revoked it.
 func (s *Store) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (Keepalive, error) {
-	return hedge.Do(ctx, s.Hedger, time.Now(), func(ctx context.Context) (Keepalive, error) {
+	return hedge.Do(ctx, s.leaseHedger, time.Now(), func(ctx context.Context) (Keepalive, error) {
 		resp, err := s.etcd.KeepAliveOnce(ctx, id)
 		if resp == nil { // "Lease not found" comes with a reply, whose term matters: a former leader may say it.
 			return Keepalive{}, newStreamError(err)

@@ -37,6 +37,9 @@ type Store struct {
 	Cluster *Cluster
 
 	etcd *clientv3.Client
+	// The leader answers keepalives and look-ups of leases from memory, even while it serves nothing else. So they have a
+	// Hedger of their own, and are no evidence that a write has been overtaken.
+	leaseHedger *hedge.Hedger
 	// Deletes are apart from puts because etcd, when out of space, refuses any request with a put in it. The reads of
 	// renewals are apart from the others so that no crowd of waiters can delay them.
 	puts, deletes       *batch.Batcher[*Change, Outcome]
@@ -58,7 +61,7 @@ func New(cfg Config) *Store {
 		// was made with, while it goes on working. Only the connection can tell.
 		Closed: func() bool { return s.state() == connectivity.Shutdown },
 	}
-	s.Hedger = h
+	s.Hedger, s.leaseHedger = h, &hedge.Hedger{Delay: h.Delay, Tasks: h.Tasks, Probe: h.Probe, Closed: h.Closed}
 	writes := func(missed func(Outcome) bool) *batch.Batcher[*Change, Outcome] {
 		return &batch.Batcher[*Change, Outcome]{
 			Hedger: h, Send: s.sendChanges, Slots: 4, Worth: 16, HoldBack: true, Size: (*Change).size, Missed: missed,
@@ -69,7 +72,7 @@ func New(cfg Config) *Store {
 	s.reads = &batch.Batcher[string, Read]{Hedger: h, Send: s.sendReads, Slots: 10, Worth: 1}
 	s.renewalReads = &batch.Batcher[string, Read]{Hedger: h, Send: s.sendReads, Slots: 4, Worth: 16}
 	streams := &streamPool{store: s, life: cfg.Life, idle: make(chan *stream, maxStreams), opening: make(chan struct{}, 1)}
-	s.keepalives = &batch.Batcher[clientv3.LeaseID, Keepalive]{Hedger: h, Send: streams.send, Slots: 4, Worth: 16}
+	s.keepalives = &batch.Batcher[clientv3.LeaseID, Keepalive]{Hedger: s.leaseHedger, Send: streams.send, Slots: 4, Worth: 16}
 	return s
 }
 

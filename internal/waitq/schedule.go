@@ -154,7 +154,8 @@ func (s Schedule) Released(m Moment, revision int64) Schedule {
 	default:
 		s.due = m.Now.Add(jitter(m, s.retry()))
 	}
-	if !s.run.IsZero() && m.Now.Sub(s.run) >= longestRun {
+	// If another hold as long as this one would take the run far past its limit, it ends now.
+	if run := m.Now.Sub(s.run); !s.run.IsZero() && (run >= longestRun || run+min(m.Now.Sub(s.since), run) >= longestRun*3/2) {
 		s.notBefore = m.Now.Add(giveWay)
 		s.run = s.notBefore
 	}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -27,6 +29,8 @@ const (
 	// createGrace is how long a watch that is no longer wanted may take to be created. The etcd client never closes a
 	// stream whose last watch was cancelled before that.
 	createGrace = time.Second
+	// gapEvery is how often those whose watches are queued for creation are told to read for themselves.
+	gapEvery = 50 * time.Millisecond
 )
 
 var errClosed = errors.New("the watch was closed")
@@ -40,13 +44,17 @@ type stream struct {
 	end   context.CancelCauseFunc
 	feeds map[string]*feed
 	wg    sync.WaitGroup
+
+	creating chan struct{} // full while the watch on a key is being created
+	gapAt    time.Time
 }
 
 // A feed is one etcd watch.
 type feed struct {
-	close   context.CancelFunc
-	created bool
-	passed  int64 // changes up to this revision have gone by; 0 if a proxy left it out
+	close    context.CancelFunc
+	openedAt time.Time
+	created  bool
+	passed   int64 // changes up to this revision have gone by; 0 if a proxy left it out
 }
 
 func (f *feed) missed(after int64) bool { return f.created && (f.passed > after || f.passed == 0) }
@@ -78,7 +86,7 @@ func (h *Hub) run() {
 func (h *Hub) newStream(name string) *stream {
 	// The etcd client keeps a stream for each set of metadata. NewWatcher would also give a new one, but would bypass a
 	// namespace wrapper.
-	s := &stream{hub: h, feeds: map[string]*feed{}}
+	s := &stream{hub: h, feeds: map[string]*feed{}, creating: make(chan struct{}, 1)}
 	s.named = metadata.AppendToOutgoingContext(context.Background(), "etcdlock-stream", name)
 	// A member that has lost its leader ends such a stream, which then moves to another. But it may first refuse a login's
 	// token, and the etcd client deadlocks, in Watch and in Close, when a stream ends just after a refusal.
@@ -154,12 +162,9 @@ func (s *stream) narrow() {
 
 func (s *stream) openFeed(key string) {
 	ctx, cancel := context.WithCancel(s.ctx)
-	f := &feed{close: cancel}
+	f := &feed{close: cancel, openedAt: time.Now()}
 	s.feeds[key] = f
 	s.wg.Go(func() {
-		if ctx.Err() != nil {
-			return
-		}
 		if err := s.follow(ctx, key, f); ctx.Err() == nil {
 			s.end(err)
 		}
@@ -176,6 +181,19 @@ func (s *stream) closeFeed(key string) {
 // follow passes on what one watch says, until it fails or ctx ends.
 func (s *stream) follow(ctx context.Context, key string, f *feed) error {
 	h := s.hub
+	// The etcd client creates watches one round trip at a time. Here the queue can be left, and the wide watch can pass it.
+	endTurn := func() {}
+	if key != everything {
+		select {
+		case s.creating <- struct{}{}:
+			endTurn = func() { <-s.creating }
+		case <-ctx.Done():
+		}
+	}
+	if ctx.Err() != nil {
+		endTurn()
+		return ctx.Err()
+	}
 	watchCtx, cancel := context.WithCancel(s.named)
 	defer cancel()
 	created := make(chan struct{})
@@ -188,7 +206,11 @@ func (s *stream) follow(ctx context.Context, key string, f *feed) error {
 		from, opts = h.cfg.From, append(opts, clientv3.WithRange(h.cfg.End))
 	}
 	responses := h.cfg.Etcd.Watch(watchCtx, from, opts...)
+	if watchCtx.Err() == nil {
+		s.tellQueued(f)
+	}
 	close(created)
+	endTurn()
 
 	for resp := range responses {
 		if err := resp.Err(); err != nil {
@@ -209,10 +231,28 @@ func (s *stream) follow(ctx context.Context, key string, f *feed) error {
 			}
 			h.mu.Lock()
 			f.passed = e.Revision
-			h.tell(string(ev.Kv.Key), e, func(after int64) bool { return e.Revision > after })
+			due := h.pick(string(ev.Kv.Key), func(after int64) bool { return e.Revision > after })
+			h.mu.Unlock()
+			notify(due, e)
 		}
 	}
 	return hedge.Permanent(errClosed)
+}
+
+// tellQueued follows the creation of a feed, so that it adds no reads while etcd is silent.
+func (s *stream) tellQueued(created *feed) {
+	h := s.hub
+	var due []*subscriber
+	h.mu.Lock()
+	if wide := s.feeds[everything]; time.Since(s.gapAt) >= gapEvery && (wide == nil || !wide.created) {
+		for key, f := range s.feeds {
+			if !f.created && f != created && time.Since(f.openedAt) >= gapEvery {
+				due, s.gapAt = slices.AppendSeq(due, maps.Keys(h.subscribers[key])), time.Now()
+			}
+		}
+	}
+	h.mu.Unlock()
+	notify(due, Event{Gap: true})
 }
 
 func (s *stream) created(key string, f *feed, revision int64) {
@@ -222,5 +262,7 @@ func (s *stream) created(key string, f *feed, revision int64) {
 	if h.stream == s && s.feeds[h.cfg.Quiet] == nil { // The etcd client closes a stream with its last watch.
 		s.openFeed(h.cfg.Quiet)
 	}
-	h.tell(key, Event{Gap: true}, f.missed)
+	due := h.pick(key, f.missed)
+	h.mu.Unlock()
+	notify(due, Event{Gap: true})
 }

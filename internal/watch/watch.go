@@ -103,22 +103,26 @@ func (h *Hub) Subscribe(key string, after int64, notify func(Event)) (stop func(
 	}
 }
 
-// tell notifies the subscribers of a key, or of all keys, that wanted picks. It is called with h.mu held, and lets go of it.
-func (h *Hub) tell(key string, e Event, wanted func(after int64) bool) {
-	var due []*subscriber
-	pick := func(subs map[*subscriber]struct{}) {
+// pick returns the subscribers of a key, or of all keys, that are wanted. The caller holds h.mu.
+func (h *Hub) pick(key string, wanted func(after int64) bool) (due []*subscriber) {
+	add := func(subs map[*subscriber]struct{}) {
 		for sub := range subs {
 			if wanted(sub.after) {
 				due = append(due, sub)
 			}
 		}
 	}
-	if pick(h.subscribers[key]); key == everything {
+	add(h.subscribers[key])
+	if key == everything {
 		for _, subs := range h.subscribers {
-			pick(subs)
+			add(subs)
 		}
 	}
-	h.mu.Unlock()
+	return due
+}
+
+// notify's caller holds no mutex.
+func notify(due []*subscriber, e Event) {
 	for _, sub := range due {
 		sub.notify(e)
 	}
