@@ -17,8 +17,19 @@ func (f *facts) gatherTroubles() {
 		f.stops[e.Detail] = append(f.stops[e.Detail], window{e.Start, e.At})
 		f.troubles[e.Detail] = append(f.troubles[e.Detail], window{e.Start, e.At})
 	}
+	type request struct {
+		worker string
+		sent   history.Time
+	}
+	ended := map[request]bool{}
 	for _, e := range f.byKind[history.Trouble] {
 		f.troubles[e.Process] = append(f.troubles[e.Process], window{e.Start, e.At})
+		ended[request{e.Process, e.Start}] = true
+	}
+	for _, e := range f.byKind[history.Waiting] {
+		if !ended[request{e.Process, e.Start}] {
+			f.troubles[e.Process] = append(f.troubles[e.Process], window{e.Start, never})
+		}
 	}
 	for worker := range f.troubles {
 		byStart := func(a, b window) int { return cmp.Compare(a.from, b.from) }

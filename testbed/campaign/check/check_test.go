@@ -319,6 +319,19 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.trouble(900, 2000)
 			s.keepAlive(2900, second.Token)
 		}},
+		"a stray whose worker died waiting for its delete passes": {then: func(s *story) {
+			s.release(200, first)
+			s.stray(300, second.Token)
+			s.add(1150, history.Event{Kind: history.Waiting, Start: ms(900)})
+			s.keepAlive(2900, second.Token)
+		}},
+		"a stray that is renewed in a calm after a slow request": {broken: []Rule{Orphans}, then: func(s *story) {
+			s.release(200, first)
+			s.stray(300, second.Token)
+			s.add(1150, history.Event{Kind: history.Waiting, Start: ms(900)})
+			s.trouble(900, 1200)
+			s.keepAlive(3300, second.Token)
+		}},
 		"a stray that is renewed in trouble for over a TTL": {broken: []Rule{Orphans}, then: func(s *story) {
 			s.release(200, first)
 			s.stray(300, second.Token)
@@ -347,7 +360,7 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 		}},
 		"a double that outlasts the sweep": {doubles: true, broken: []Rule{Orphans}, then: func(s *story) {
 			s.double()
-			s.keepAlive(9000, first.Token)
+			s.keepAlive(9600, first.Token)
 		}},
 		"an unknown outcome that waits for the sweep": {doubles: true, broken: []Rule{Orphans}, then: func(s *story) {
 			s.double()

@@ -52,9 +52,6 @@ func (f *facts) earliestFit(name string, yield history.Event, revision int64) (i
 // checkCaughtUp fails if what was last shown, which may be nothing, stayed wrong through a calm.
 func (f *facts) checkCaughtUp(c *call, shown *history.Event, later []history.Event, r *Report) {
 	from, to := c.At, c.ret.At
-	if !c.returned { // its worker died, perhaps waiting for a request
-		to = from
-	}
 	if len(later) > 0 {
 		to = later[0].At
 	}

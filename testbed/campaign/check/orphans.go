@@ -10,8 +10,8 @@ import (
 const (
 	// renewalGrace is how long a running worker may take to send a keepalive that it had decided on.
 	renewalGrace = time.Second
-	// sweepTTLs is the time between two sweeps of a lease.
-	sweepTTLs = 3
+	// A lease in use is swept every sweepTTLs, and an idle one ever less often, down to once in idleSweepTTLs.
+	sweepTTLs, idleSweepTTLs = 3, 30
 )
 
 // checkOrphans finds the records that were kept alive for nobody. A look at etcd after the run would miss them, as by
@@ -36,7 +36,8 @@ func checkOrphans(f *facts, cfg Config, r *Report) {
 		// that it carries already.
 		calm, running := prompt, cfg.TTL+renewalGrace
 		if cfg.Doubles && rec.grant == nil && !f.suspected(rec) {
-			calm, running = calm+sweepTTLs*cfg.TTL, running+2*sweepTTLs*cfg.TTL // one sweep may fail
+			sweep := f.sweepDelay(rec, cfg.TTL)
+			calm, running = calm+sweep, running+2*sweep // one sweep may fail
 		}
 		since := max(wanted, rec.put.to)
 		for _, e := range f.byLease[rec.lease] {
@@ -52,6 +53,17 @@ func checkOrphans(f *facts, cfg Config, r *Report) {
 			}
 		}
 	}
+}
+
+// sweepDelay returns how long after a record was put its lease's next sweep may come. That goes with a renewal.
+func (f *facts) sweepDelay(rec *record, ttl time.Duration) time.Duration {
+	var idle time.Duration
+	for _, e := range f.byLease[rec.lease] {
+		if e.Kind == history.Attempt && e.At <= rec.put.to {
+			idle = rec.put.to.Sub(e.At)
+		}
+	}
+	return min(max(sweepTTLs*ttl, idle), idleSweepTTLs*ttl) + ttl/3
 }
 
 // lastUse returns when the last call that asked for a record on the lease was done with it, but for those that came late.

@@ -43,8 +43,9 @@ func (t tap) unary(ctx context.Context, method string, req, reply any, cc *grpc.
 	if grant, ok := req.(*pb.LeaseGrantRequest); ok {
 		t.firstSent.LoadOrStore(grant.ID, sent)
 	}
+	waiting := time.AfterFunc(slow, func() { t.log.Add(history.Event{Kind: history.Waiting, Start: sent}) })
 	err := invoke(ctx, method, req, reply, cc, opts...)
-	if t.log.Now().Sub(sent) > slow || err != nil && ctx.Err() == nil {
+	if !waiting.Stop() || t.log.Now().Sub(sent) > slow || err != nil && ctx.Err() == nil {
 		t.log.Add(history.Event{Kind: history.Trouble, Start: sent, Detail: fmt.Sprint(path.Base(method), ": ", err)})
 	}
 	switch req := req.(type) {
