@@ -353,6 +353,10 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.call(2000, 2010, history.OpRenew, first, history.Unknown, none)
 			s.keepAlive(2300, first.Token)
 		}},
+		"a lock whose holder was killed at its work passes": {then: func(s *story) {
+			s.add(200, history.Event{Kind: history.Call, ID: "last", Op: history.OpCmp, Grant: first})
+			s.keepAlive(5000, first.Token)
+		}},
 		"a record that nobody asked for": {broken: []Rule{Orphans}, then: func(s *story) { s.put(500, other, 20) }},
 		"a double that waits for the sweep passes": {doubles: true, then: func(s *story) {
 			s.double()

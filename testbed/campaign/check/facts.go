@@ -65,9 +65,10 @@ type facts struct {
 	records  []*record // by revision
 	byGrant  map[history.Grant]*record
 	byName   map[string][]*record
-	troubles map[string][]window // by worker, in order of their start
-	stops    map[string][]window // those in which it did not run; they may overlap
-	renewals []history.Event     // the beliefs that show a deadline to have moved
+	troubles map[string][]window     // by worker, in order of their start
+	stops    map[string][]window     // those in which it did not run; they may overlap
+	killed   map[string]history.Time // the last sign of each worker that died in a call
+	renewals []history.Event         // the beliefs that show a deadline to have moved
 }
 
 func gather(events []history.Event) *facts {
@@ -77,6 +78,7 @@ func gather(events []history.Event) *facts {
 		byGrant:  map[history.Grant]*record{},
 		byName:   map[string][]*record{},
 		troubles: map[string][]window{},
+		killed:   map[string]history.Time{},
 		stops:    map[string][]window{},
 	}
 	for _, e := range events {
@@ -144,6 +146,7 @@ func (f *facts) gatherCalls(events []history.Event) {
 		ret, ok := returns[e.ID]
 		if !ok {
 			ret = history.Event{At: lastSign[e.Process], Outcome: history.Unknown}
+			f.killed[e.Process] = ret.At
 		}
 		for _, c := range (call{e, ret, ok}).split() {
 			f.calls = append(f.calls, c)

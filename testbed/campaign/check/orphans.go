@@ -104,6 +104,9 @@ func (f *facts) wantedUntil(rec *record) history.Time {
 			return max(last, rec.grant.ret.At.Add(rec.grant.MinHold)) // later calls only repeat an old grant
 		}
 	}
+	if !rec.detached() { // Its holder never came to release it.
+		last = max(last, f.killed[rec.grant.Process])
+	}
 	return last
 }
 
@@ -145,8 +148,12 @@ func checkExclusive(f *facts, r *Report) {
 
 // heldUntil returns the last time at which a granted record was known to be held. A detached one keeps its lease.
 func (rec *record) heldUntil() history.Time {
-	if slices.ContainsFunc(rec.calls, func(c *call) bool { return c.Op == history.OpDetach && c.ret.Outcome == history.OK }) {
+	if rec.detached() {
 		return never
 	}
 	return max(rec.grant.ret.At, rec.believed)
+}
+
+func (rec *record) detached() bool {
+	return slices.ContainsFunc(rec.calls, func(c *call) bool { return c.Op == history.OpDetach && c.ret.Outcome == history.OK })
 }
