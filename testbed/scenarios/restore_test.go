@@ -20,7 +20,11 @@ type restored struct {
 }
 
 func backUpWorkAndRestore(b *bed, flags ...string) restored {
-	r := restored{locks: b.reconnecting(etcdlock.Config{}), fence: new(etcdlock.Fence)}
+	var cfg etcdlock.Config
+	if !*printFigures {
+		cfg.RenewEvery = time.Second // Sweeps are counted in renewals, and so come sooner.
+	}
+	r := restored{locks: b.reconnecting(cfg), fence: new(etcdlock.Fence)}
 	revived := b.acquire(r.locks, "revived")
 	r.revived = revived.Grant()
 	b.must(b.cluster.WaitReady(b.ctx)) // a linearizable read on each member: any of them may serve the backup
