@@ -357,6 +357,11 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.add(200, history.Event{Kind: history.Call, ID: "last", Op: history.OpCmp, Grant: first})
 			s.keepAlive(5000, first.Token)
 		}},
+		"a Renew after a release failed passes": {then: func(s *story) {
+			s.call(200, 210, history.OpRelease, first, history.Unknown, none)
+			s.call(2290, 2310, history.OpRenew, first, history.Unknown, none)
+			s.keepAlive(2300, first.Token)
+		}},
 		"a record that nobody asked for": {broken: []Rule{Orphans}, then: func(s *story) { s.put(500, other, 20) }},
 		"a double that waits for the sweep passes": {doubles: true, then: func(s *story) {
 			s.double()

@@ -41,7 +41,7 @@ func checkOrphans(f *facts, cfg Config, r *Report) {
 		}
 		since := max(wanted, rec.put.to)
 		for _, e := range f.byLease[rec.lease] {
-			if e.Kind != history.KeepAlive || e.At <= since || e.At >= rec.end.from {
+			if e.Kind != history.KeepAlive || e.At <= since || e.At >= rec.end.from || f.askedFor(e) {
 				continue
 			}
 			overdue := func(t history.Time) bool { return f.ran(e.Process, since, t) > running }
@@ -53,6 +53,18 @@ func checkOrphans(f *facts, cfg Config, r *Report) {
 			}
 		}
 	}
+}
+
+// askedFor reports whether a keepalive was sent during a Client.Renew of a record on its lease. That works on any record
+// that is still there, even after its release has failed.
+func (f *facts) askedFor(keepalive history.Event) bool {
+	return slices.ContainsFunc(f.calls, func(c *call) bool {
+		if c.Op != history.OpRenew || c.Process != keepalive.Process || keepalive.At < c.At || c.ret.At < keepalive.At {
+			return false
+		}
+		rec := f.byGrant[c.Grant]
+		return rec != nil && rec.lease == keepalive.Lease
+	})
 }
 
 // sweepDelay returns how long after a record was put its lease's next sweep may come. That goes with a renewal.
