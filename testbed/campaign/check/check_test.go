@@ -159,10 +159,10 @@ func (s *story) update(at int, id, parent string) {
 	s.add(at+1, history.Event{Kind: history.Acked, ID: id, Grant: first})
 }
 
-// stray is an acquire of second that timed out, and was applied.
-func (s *story) stray(at int, lease etcdlock.Token) {
-	s.call(at, at+10, history.OpTryAcquire, second, history.Unknown, history.Grant{})
-	s.put(at+500, second, lease)
+// stray is an acquire of second that timed out at 310, and was applied at 800.
+func (s *story) stray() {
+	s.call(300, 310, history.OpTryAcquire, second, history.Unknown, history.Grant{})
+	s.put(800, second, second.Token)
 }
 
 // strand leaves a stray on first's lease, which is renewed at 3900 in trouble.
@@ -216,7 +216,7 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 		}},
 		"a stray that refuses others passes": {then: func(s *story) {
 			s.release(200, first)
-			s.stray(300, second.Token)
+			s.stray()
 			s.call(900, 910, history.OpTryAcquire, first, history.Held, second)
 			s.endLease(2500, second)
 		}},
@@ -310,31 +310,31 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 		}},
 		"a stray that is renewed in a calm": {broken: []Rule{Orphans}, then: func(s *story) {
 			s.release(200, first)
-			s.stray(300, second.Token)
+			s.stray()
 			s.keepAlive(2900, second.Token)
 		}},
 		"a stray that is renewed in trouble passes": {then: func(s *story) {
 			s.release(200, first)
-			s.stray(300, second.Token)
+			s.stray()
 			s.trouble(900, 2000)
 			s.keepAlive(2900, second.Token)
 		}},
 		"a stray whose worker died waiting for its delete passes": {then: func(s *story) {
 			s.release(200, first)
-			s.stray(300, second.Token)
+			s.stray()
 			s.add(1150, history.Event{Kind: history.Waiting, Start: ms(900)})
 			s.keepAlive(2900, second.Token)
 		}},
 		"a stray that is renewed in a calm after a slow request": {broken: []Rule{Orphans}, then: func(s *story) {
 			s.release(200, first)
-			s.stray(300, second.Token)
+			s.stray()
 			s.add(1150, history.Event{Kind: history.Waiting, Start: ms(900)})
 			s.trouble(900, 1200)
 			s.keepAlive(3300, second.Token)
 		}},
 		"a stray that is renewed in trouble for over a TTL": {broken: []Rule{Orphans}, then: func(s *story) {
 			s.release(200, first)
-			s.stray(300, second.Token)
+			s.stray()
 			s.trouble(900, 4000)
 			s.keepAlive(3900, second.Token)
 		}},

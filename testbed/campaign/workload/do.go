@@ -90,7 +90,7 @@ func (j *job) checkResult(err error) error {
 	switch {
 	case j.result != nil && !errors.Is(err, errWork):
 		j.bugf("%s of %v dropped its work's error: %v", j.wish.Op, j.grants, err)
-	case errors.Is(j.cause, etcdlock.ErrLost) && !(is && errors.Is(err, etcdlock.ErrLost)):
+	case errors.Is(j.cause, etcdlock.ErrLost) && (!is || !errors.Is(err, etcdlock.ErrLost)):
 		j.bugf("%s kept quiet about the loss of %v: %v", j.wish.Op, j.grants, err)
 	case is && (interrupted.Work == nil) != (j.result == nil):
 		j.bugf("the work of %v returned %v, and InterruptedError.Work is %v", j.grants, j.result, interrupted.Work)

@@ -54,7 +54,7 @@ type world struct {
 // Run simulates a seed, and checks its history. If that fails, goroutines may be left behind.
 func Run(t *testing.T, seed uint64) Result {
 	w := &world{plan: newPlan(seed)}
-	res := Result{Plan: w.plan.String(), Faults: map[string]int{}}
+	res := Result{Plan: w.String(), Faults: map[string]int{}}
 	func() {
 		defer func() {
 			if left := recover(); left != nil { // which is how synctest tells of goroutines that never end
