@@ -36,8 +36,8 @@ type claim struct {
 	began    time.Time
 	asked    time.Time // when it first asked etcd while waiting
 	queue    *waitq.Queue
-	obstacle waitq.Sighting  // the latest grant that stood in its way
-	clearing <-chan struct{} // closed when its latest grant request can have no further effect
+	obstacle waitq.Sighting     // the latest grant that stood in its way
+	dropped  *lease.Reservation // of its latest grant request that came to nothing
 }
 
 // TryAcquire asks for the lock once. If it is held, by this Client or any other, the error is a [*HeldError]. If etcd
@@ -127,8 +127,10 @@ func (c *Client) ask(ctx context.Context, cl *claim, readFirst bool) (*Lock, err
 func (c *Client) askAny(ctx context.Context, cl *claim) (*Lock, error) {
 	for {
 		// A late attempt for one name must not land while this call holds another.
-		if cl.clearing != nil && !task.Await(ctx, cl.clearing, hedge.Timeout) {
-			return nil, hedge.ErrNoAnswer
+		if cl.dropped != nil {
+			if err := cl.dropped.Settle(ctx); err != nil {
+				return nil, err
+			}
 		}
 		reads, err := c.store.Read(ctx, cl.records...)
 		if err != nil {
@@ -166,8 +168,8 @@ func (c *Client) grant(ctx context.Context, cl *claim, names, records []string) 
 		if err = c.put(ctx, cl, l, began); err == nil {
 			return l, nil
 		}
-		cl.clearing = l.reservation.Drop(int64(l.token), time.Time{})
-		task.Await(context.Background(), cl.clearing, clearWait)
+		cl.dropped = l.reservation
+		task.Await(context.Background(), l.reservation.Drop(int64(l.token), time.Time{}), clearWait)
 		if giveUp.IsZero() {
 			giveUp = time.Now().Add(hedge.Timeout)
 		}

@@ -320,3 +320,23 @@ func TestLongOutageCostsAProbeASecondHoweverManyCallersCome(t *testing.T) {
 		}
 	})
 }
+
+func TestWriteThatAnElectionLostIsHedgedAsSoonAsAProbeIsAnswered(t *testing.T) {
+	onFakeTime(t, never, func(t *testing.T, f *fixture) {
+		f.SawTerm(2)
+		f.Probe = func(ctx context.Context) error {
+			err := answerAfter(ctx, 1500*time.Millisecond-time.Since(f.began))
+			f.SawTerm(3)
+			return err
+		}
+		if _, err := f.do(t.Context(), func(ctx context.Context, n int64) error {
+			if n == 1 {
+				return answerAfter(ctx, never)
+			}
+			return nil
+		}); err != nil {
+			t.Fatal(err)
+		}
+		f.took(1500*time.Millisecond, 1500*time.Millisecond)
+	})
+}

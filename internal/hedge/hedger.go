@@ -26,6 +26,8 @@ type Hedger struct {
 	answeredAt time.Time
 	slowest    time.Duration // the longest round trip of late
 	slowestAt  time.Time
+	term       uint64
+	electedAt  time.Time // when the latest raft term was first seen
 	probedAt   time.Time
 	silentAt   time.Time     // of the first probe since the latest answer
 	probed     chan struct{} // closed when a probe is answered
@@ -36,6 +38,16 @@ func (h *Hedger) Silence(began time.Time) time.Duration {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	return min(time.Since(began), time.Since(h.answeredAt))
+}
+
+// SawTerm takes the raft term of an answer. Requests that waited out an election are no sign of a backlog.
+func (h *Hedger) SawTerm(term uint64) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.term != 0 && term > h.term {
+		h.slowest, h.electedAt = 0, time.Now()
+	}
+	h.term = max(h.term, term)
 }
 
 // answered reports whether an attempt ended with etcd's answer, which may be a permanent error, and notes when.
@@ -50,7 +62,7 @@ func (h *Hedger) answered(sent time.Time, err error) bool {
 	if sent.After(h.newest) {
 		h.newest = sent
 	}
-	if took := now.Sub(sent); took >= h.slowest || now.Sub(h.slowestAt) > 3*h.Delay {
+	if took := now.Sub(sent); !sent.Before(h.electedAt) && (took >= h.slowest || now.Sub(h.slowestAt) > 3*h.Delay) {
 		h.slowest, h.slowestAt = took, now
 	}
 	return true

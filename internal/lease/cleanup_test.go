@@ -2,6 +2,7 @@ package lease
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"testing"
 	"time"
@@ -236,6 +237,21 @@ func TestSlowRenewalIsNotFollowedByALookUpOfEachLease(t *testing.T) {
 		f.wantLeases(100)
 		if n := len(f.sent("lookup")); n > 0 {
 			f.t.Fatalf("%d look-ups in 14 s, where a quick etcd gets none", n)
+		}
+	})
+}
+
+func TestReservationWhoseCleanUpWasGivenUpIsSettledOnlyByItsLeasesEnd(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.follow(script{"renew": always(answer{after: never}), "delete": always(answer{after: never})})
+		l := f.hold(f.reserve("/p/a", false))
+		_ = f.awaitLoss(l)
+		f.awaitClear(l.Drop(token, time.Time{}))
+		for _, alive := range []bool{true, false} {
+			f.follow(script{"lookup": always(answer{state: &store.LeaseState{Known: alive}})})
+			if err := l.Settle(t.Context()); errors.Is(err, hedge.ErrUnavailable) != alive {
+				t.Errorf("with the lease alive: %v, got %v", alive, err)
+			}
 		}
 	})
 }

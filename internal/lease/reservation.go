@@ -32,13 +32,14 @@ type Reservation struct {
 	keys  []string
 
 	// Guarded by the Pool's mutex. The first five do not change once Hold has returned.
-	epoch   *epoch    // of its request
-	sent    time.Time // of its request
-	holder  Holder
-	records []string
-	token   int64
-	unknown bool // a request of its own may be applied yet
-	dropped <-chan struct{}
+	epoch     *epoch    // of its request
+	sent      time.Time // of its request
+	holder    Holder
+	records   []string
+	token     int64
+	unknown   bool // a request of its own may be applied yet
+	dropped   <-chan struct{}
+	abandoned bool // its clean-up was given up
 }
 
 // ID is the lease's.
@@ -172,6 +173,21 @@ func (r *Reservation) Drop(token int64, notBefore time.Time) <-chan struct{} {
 	})
 }
 
+// Settle waits until a Reservation that was dropped has no key in etcd, and can get none.
+func (r *Reservation) Settle(ctx context.Context) error {
+	if !task.Await(ctx, r.Drop(0, time.Time{}), hedge.Timeout) {
+		return hedge.ErrNoAnswer
+	}
+	if !r.abandoned {
+		return nil
+	}
+	state, err := r.lease.pool.cfg.Store.Lease(ctx, r.lease.id) // An election may have extended it.
+	if err == nil && state.Known {
+		return fmt.Errorf("%w: the lease of an earlier request has yet to end", hedge.ErrUnavailable)
+	}
+	return err
+}
+
 // Detach ends the Reservation of a lease that it has to itself, and the renewals with it, but leaves its records. It
 // fails if the lease has been lost.
 func (r *Reservation) Detach() (Term, error) {
@@ -209,6 +225,7 @@ func (r *Reservation) end(dirty bool, clean func(context.Context)) <-chan struct
 		clean(ctx)
 		p.mu.Lock()
 		defer p.mu.Unlock()
+		r.abandoned = ctx.Err() != nil
 		r.unreserve()
 		close(done)
 	})

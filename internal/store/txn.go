@@ -148,5 +148,11 @@ func (s *Store) commit(ctx context.Context, txn clientv3.Op) (*clientv3.TxnRespo
 	if err != nil {
 		return nil, err
 	}
-	return resp.Txn(), s.Cluster.Check(resp.Txn().Header)
+	header := resp.Txn().Header
+	if err := s.Cluster.Check(header); err != nil {
+		return nil, err
+	}
+	s.Hedger.SawTerm(header.GetRaftTerm())
+	s.leaseHedger.SawTerm(header.GetRaftTerm())
+	return resp.Txn(), nil
 }

@@ -60,5 +60,5 @@ var patches = map[Defect][]edit{
 				defer spare.Release(ctx)
 			}
 		}`}},
-	AnyDoesNotSettle: {{"acquire.go", "if cl.clearing != nil &&", "if false &&"}},
+	AnyDoesNotSettle: {{"acquire.go", "if cl.dropped != nil {", "if false {"}},
 }
