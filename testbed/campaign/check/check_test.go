@@ -425,6 +425,10 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 		"half a DoAll":                 {broken: []Rule{Sets}, then: func(s *story) { s.set(history.OpDoAll, 20, 0) }},
 		"a DoAny with one name passes": {then: func(s *story) { s.set(history.OpDoAny, 0, 20) }},
 		"a DoAny with two names":       {broken: []Rule{Sets}, then: func(s *story) { s.set(history.OpDoAny, 20, 30) }},
+		"a DoAny whose copies land on a revived lease passes": {then: func(s *story) {
+			s.add(250, history.Event{Kind: history.LeaseEnd, Lease: 20, Revision: 19})
+			s.set(history.OpDoAny, 20, 30)
+		}},
 		"a Cmp that is true after the release": {broken: []Rule{Linearizable}, then: func(s *story) {
 			s.release(200, first)
 			s.call(300, 310, history.OpCmp, first, history.OK, none)

@@ -1,6 +1,10 @@
 package check
 
-import "github.com/etcdlock/etcdlock/testbed/campaign/history"
+import (
+	"slices"
+
+	"github.com/etcdlock/etcdlock/testbed/campaign/history"
+)
 
 // checkSets looks at every record that a DoAll or a DoAny put, returned to it or not. Only a holder that no other call
 // uses tells which those are.
@@ -30,6 +34,7 @@ func checkSets(f *facts, r *Report) {
 				}
 			}
 		case e.Op == history.OpDoAny:
+			records = slices.DeleteFunc(records, f.onRevivedLease)
 			for i, rec := range records {
 				for _, earlier := range records[:i] {
 					if earlier.storedAt(int64(rec.Token)) {
@@ -39,4 +44,12 @@ func checkSets(f *facts, r *Report) {
 			}
 		}
 	}
+}
+
+// onRevivedLease reports a stray that was put after its lease had ended. A late copy of a lease's grant brings it back
+// without its guard, and nothing then stops a late copy of a lock's.
+func (f *facts) onRevivedLease(rec *record) bool {
+	return rec.grant == nil && slices.ContainsFunc(f.byLease[rec.lease], func(e history.Event) bool {
+		return e.Kind == history.LeaseEnd && e.Revision < int64(rec.Token)
+	})
 }
