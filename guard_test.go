@@ -112,6 +112,16 @@ func TestCallCancelledAsItsGrantIsAnsweredLeavesNoOrphan(t *testing.T) {
 	})
 }
 
+func TestUnansweredGrantIsDeletedWithoutWaitingForTheGuard(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: 100 * time.Millisecond})
+	caught, deliver := r.steal(false)
+	r.block("Raise")
+	r.abandon(ways["DoAll"], caught)
+	equal(t, "the late grant's success", deliver(), true)
+	r.awaitEmpty()
+}
+
 func TestLateCopyAfterADetachedGrantsReleaseLeavesNoOrphan(t *testing.T) {
 	t.Parallel()
 	for _, beatsGuard := range []bool{false, true} {

@@ -170,6 +170,7 @@ func newRigOn(t *testing.T, cluster *etcdtest.Cluster, cfg etcdlock.Config, conf
 			configure(c)
 		}
 	})
+	t.Cleanup(func() { _ = r.etcd.Close() }) // Or it would go on dialing a cluster that has gone. The test may have closed it.
 	if cfg.OnEvent == nil {
 		cfg.OnEvent = func(e etcdlock.Event) {
 			r.mu.Lock()
