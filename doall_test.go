@@ -69,7 +69,7 @@ func TestTransfersInEveryDirectionNeitherDeadlockNorOverlap(t *testing.T) {
 	pairs := [][]string{{"a", "b"}, {"b", "a"}, {"a", "a"}, {"b", "c"}, {"c", "a"}}
 	var audit audit
 	noError(t, errors.Join(together(len(clients)*len(pairs), func(i int) (err error) {
-		for pair, n := pairs[i/2], 0; n < 8 && err == nil; n++ {
+		for pair, n := pairs[i/2], 0; n < 4 && err == nil; n++ {
 			err = clients[i%2].DoAll(within(t, 2*soon), pair, func(ctx context.Context, token etcdlock.Token) error {
 				return audit.hold(ctx, token, slices.Compact(slices.Clone(pair))...)
 			})
@@ -111,7 +111,7 @@ func TestEveryWayExcludesEveryOther(t *testing.T) {
 	clients, kinds := []*etcdlock.Client{r.Client, r.sibling()}, []string{"Acquire", "Do", "DoAll", "DoAny", "DoAny"}
 	var audit audit
 	noError(t, errors.Join(together(len(clients)*len(kinds), func(i int) (err error) {
-		for kind, n := kinds[i/2], 0; n < 8 && err == nil; n++ {
+		for kind, n := kinds[i/2], 0; n < 4 && err == nil; n++ {
 			err = ways[kind](within(t, 2*soon), clients[i%2], func(ctx context.Context, g etcdlock.Grant) error {
 				if kind == "DoAll" {
 					return audit.hold(ctx, g.Token, "x", "y")

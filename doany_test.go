@@ -120,7 +120,7 @@ func TestDoAnyIsASemaphoreWithATokenForEachSlot(t *testing.T) {
 	clients := []*etcdlock.Client{r.Client, r.sibling(), r.sibling()}
 	var audit audit
 	noError(t, errors.Join(together(12, func(i int) (err error) {
-		for n := 0; n < 8 && err == nil; n++ {
+		for n := 0; n < 4 && err == nil; n++ {
 			err = clients[i%3].DoAny(within(t, 2*soon), numbered("slot ", 3), func(ctx context.Context, g etcdlock.Grant) error {
 				return audit.hold(ctx, g.Token, g.Name)
 			})

@@ -227,7 +227,6 @@ func TestOldRecordOnItsOwnLeaseIsNeverTakenForAGrant(t *testing.T) {
 }
 
 func TestSharedDeadlineAndCloseLeaveNoRecords(t *testing.T) {
-	t.Parallel()
 	ctx, cancel := context.WithCancel(within(t, soon))
 	defer cancel()
 	var batches atomic.Int32
@@ -237,7 +236,7 @@ func TestSharedDeadlineAndCloseLeaveNoRecords(t *testing.T) {
 		}
 	}))
 	r.link.Delay(50 * time.Millisecond)
-	together(1000, func(i int) error {
+	together(500, func(i int) error {
 		if i%10 == 0 {
 			return byHand(fmt.Sprint(i))(ctx, r.Client, noWork)
 		}

@@ -187,10 +187,8 @@ func TestContextValuesReachInterceptorsOnlyForRequestsThatTravelAlone(t *testing
 }
 
 func TestSmallMaxCallRecvMsgSizeCostsNoLock(t *testing.T) {
-	t.Parallel()
 	for _, share := range []bool{false, true} {
 		t.Run(fmt.Sprint("ShareLeases ", share), func(t *testing.T) {
-			t.Parallel()
 			r := newRigOn(t, shared, etcdlock.Config{TTL: longTTL, RenewEvery: 500 * time.Millisecond, ShareLeases: share},
 				func(c *clientv3.Config) { c.MaxCallSendMsgSize, c.MaxCallRecvMsgSize = 16<<10, 16<<10 })
 			names := numbered(strings.Repeat("n", 1020), 200)

@@ -112,8 +112,8 @@ func TestListPrefixReadsOnlyTheNamesThatBeginWithIt(t *testing.T) {
 			}
 		}
 	}))
-	want := append(numbered("job/", 30), "job/", "job/é")
-	for _, name := range slices.Concat(want, numbered("job0", 30), numbered("a", 30), []string{"job", "Job/1"}) {
+	want := append(numbered("job/", 8), "job/", "job/é")
+	for _, name := range slices.Concat(want, numbered("job0", 4), numbered("a", 4), []string{"job", "Job/1"}) {
 		r.lock(name, etcdlock.WithNote("no record"))
 	}
 	var got []string

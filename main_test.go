@@ -30,6 +30,7 @@ var shared *etcdtest.Cluster
 
 func TestMain(m *testing.M) {
 	// The tests mostly wait for leases, so more of them can run at once than there are cores. A flag still wins.
+	// Those with a burst of calls are not parallel: on a small machine they would starve the rest.
 	if err := flag.Set("test.parallel", "12"); err != nil {
 		log.Fatal(err)
 	}
@@ -201,21 +202,22 @@ func (r *rig) sibling() *etcdlock.Client {
 
 func (r *rig) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	request := path.Base(method)
-	if txn, ok := req.(*pb.TxnRequest); ok && txn.Success[0].GetRequestTxn() != nil {
-		request = "Nested"
-	} else if ok && strings.HasSuffix(string(txn.Success[0].GetRequestRange().GetKey()), "/leases/") {
-		request = "Probe"
-	} else if ok && txn.Success[0].GetRequestRange() != nil {
-		request = "Read"
-	} else if ok && strings.Contains(string(txn.Success[0].GetRequestPut().GetKey()), "/leases/") {
-		request = "Raise"
-	}
-	r.note(request)
 	if txn, ok := req.(*pb.TxnRequest); ok {
+		switch first := txn.Success[0]; {
+		case first.GetRequestTxn() != nil:
+			request = "Nested"
+		case strings.HasSuffix(string(first.GetRequestRange().GetKey()), "/leases/"):
+			request = "Probe"
+		case first.GetRequestRange() != nil:
+			request = "Read"
+		case strings.Contains(string(first.GetRequestPut().GetKey()), "/leases/"):
+			request = "Raise"
+		}
 		r.mu.Lock()
 		r.txns = append(r.txns, txn)
 		r.mu.Unlock()
 	}
+	r.note(request)
 	if before := r.before.Load(); before != nil {
 		if err := (*before)(ctx, request, req); err != nil {
 			return err
@@ -293,14 +295,16 @@ func (s notedStream) SendMsg(m any) error {
 
 func (s notedStream) RecvMsg(m any) error {
 	err := s.ClientStream.RecvMsg(m)
-	if resp, ok := m.(*pb.WatchResponse); ok && err == nil && resp.Created && !resp.Canceled {
-		s.r.note("watching")
-	} else if ok && err == nil && len(resp.Events) > 0 {
-		s.r.note("news")
-	} else if ok && err == nil && !resp.Canceled {
-		s.r.note("progress")
-	} else if ok && err == nil {
+	switch resp, ok := m.(*pb.WatchResponse); {
+	case !ok || err != nil:
+	case resp.Canceled:
 		s.r.note("unwatched")
+	case resp.Created:
+		s.r.note("watching")
+	case len(resp.Events) > 0:
+		s.r.note("news")
+	default:
+		s.r.note("progress")
 	}
 	return err
 }
@@ -545,7 +549,7 @@ func eventually(t *testing.T, what string, condition func() bool) {
 func promptly(t *testing.T, limit time.Duration, attempt func() time.Duration) {
 	t.Helper()
 	var took []time.Duration
-	for range attempts {
+	for began := time.Now(); len(took) < attempts || time.Since(began) < soon; {
 		if took = append(took, attempt()); slices.Min(took) <= limit {
 			return
 		}

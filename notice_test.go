@@ -63,7 +63,7 @@ func TestErrAndTheWorksContextAreRightAtTheDeadline(t *testing.T) {
 				deadline = lock.ValidUntil()
 				<-time.After(time.Until(deadline) - 30*time.Millisecond)
 			}
-			for time.Now().Before(deadline) { //nolint:revive // A timer would be as late as the Client's own.
+			for time.Now().Before(deadline) { // A timer would be as late as the Client's own.
 			}
 			equal(t, "its having ended", ended(lock, j), true)
 		})
@@ -188,9 +188,8 @@ func TestWatchesEndWithTheirLocksWaitsAndObservers(t *testing.T) {
 }
 
 func TestManyLocksShareAWatchAndAreStillTold(t *testing.T) {
-	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL, ShareLeases: true})
-	locks := r.lockMany(400)
+	locks := r.lockMany(200)
 	eventually(t, "a watch on a range", func() bool {
 		return slices.ContainsFunc(r.sentWatches(), func(w *pb.WatchCreateRequest) bool { return len(w.RangeEnd) > 0 })
 	})

@@ -210,7 +210,8 @@ func TestNoteShowsWhyAndSinceWhenAndGoesWithTheLock(t *testing.T) {
 		r := newRig(t, etcdlock.Config{Holder: "a"})
 		note, before := " Zoë's  move "+strings.Repeat("n", 242), time.Now().Round(0)
 		j := r.begin(take, etcdlock.WithNote(note))
-		for _, g := range listed(t, r) {
+		records := listed(t, r)
+		for _, g := range records {
 			equal(t, "the record's value and revision", g, etcdlock.Grant{Name: g.Name, Holder: "a", Token: j.Token})
 			record, err := r.Inspect(t.Context(), g.Name)
 			noError(t, err)
@@ -219,7 +220,7 @@ func TestNoteShowsWhyAndSinceWhenAndGoesWithTheLock(t *testing.T) {
 				t.Fatalf("held since %v, and asked for at %v", record.Since, before)
 			}
 		}
-		equal(t, "the keys for each record", len(r.stored())/len(listed(t, r)), 2)
+		equal(t, "the keys for each record", len(r.stored())/len(records), 2)
 		noError(t, j.finish())
 		equal(t, "the keys", len(r.stored()), 0)
 	})

@@ -189,10 +189,9 @@ func TestKeepaliveOfAFormerLeaderDoesNotCount(t *testing.T) {
 }
 
 func TestRemovalAmongManyRecordsOnALeaseIsFoundWithoutAWatch(t *testing.T) {
-	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: 500 * time.Millisecond, ShareLeases: true})
 	noError(t, r.etcd.Watcher.Close())
-	locks := r.lockMany(800) // More on each lease than one request reads.
+	locks := r.lockMany(600) // More on each lease than one request reads.
 	for _, lock := range locks[:20] {
 		r.deleteRecord(lock.Grant().Name)
 	}

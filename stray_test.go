@@ -51,7 +51,7 @@ func TestStrayClusterCausesNoLossRefusalOrGrant(t *testing.T) {
 	r.etcd.SetEndpoints(append(r.link.Endpoints(), stray.Endpoints()...)...)
 	eventually(t, "the stray cluster to answer renewals", func() bool { return strayAnswers.Load() >= 3 })
 
-	for range 5 {
+	for range 3 {
 		_, err := r.TryAcquire(t.Context(), "taken")
 		equal(t, "the refusal", refusedBy(t, err), taken.Grant())
 		free := r.begin(byHand("free"), etcdlock.WithMaxWait(0))

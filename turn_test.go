@@ -66,7 +66,6 @@ func TestDistantRivalHasItsTurnWithinFiveSeconds(t *testing.T) {
 }
 
 func TestHerdCostsEtcdAtMostTwentyRaftEntriesAGrant(t *testing.T) {
-	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	clients := make([]*etcdlock.Client, 40)
 	for i := range clients {
