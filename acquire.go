@@ -168,6 +168,9 @@ func (c *Client) grant(ctx context.Context, cl *claim, names, records []string) 
 		if err = c.put(ctx, cl, l, began); err == nil {
 			return l, nil
 		}
+		if cl.anyOne && ctx.Err() == nil { // The call may go on to another name, beside which no unseen copy may land.
+			l.reservation.Void()
+		}
 		cl.dropped = l.reservation
 		task.Await(context.Background(), l.reservation.Drop(int64(l.token), time.Time{}), clearWait)
 		if giveUp.IsZero() {
@@ -198,9 +201,6 @@ func (c *Client) put(ctx context.Context, cl *claim, l *Lock, began time.Time) e
 		if token <= floor || slices.ContainsFunc(out.Found, func(kv *mvccpb.KeyValue) bool {
 			return !l.reservation.Owns(kv, token) || string(kv.Value) != l.holder
 		}) {
-			if cl.anyOne { // The call goes on to another name, beside which no unseen copy of this request may land.
-				l.reservation.Void()
-			}
 			return c.refuse(cl, l.names[first], out.Found[first], out.Revision)
 		}
 	}

@@ -6,8 +6,10 @@ package etcdlock
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock/internal/store"
@@ -25,7 +27,10 @@ func (l *Lock) moveToLapsingLease(ctx context.Context) error {
 	out, unknown := store.Outcome{Skipped: true}, false
 	for out.Skipped {
 		var unanswered bool
-		if out, unanswered, err = c.store.Write(ctx, time.Now(), move); err != nil {
+		if out, unanswered, err = c.store.Write(ctx, time.Now(), move); errors.Is(err, rpctypes.ErrLeaseNotFound) {
+			c.leases.Lapsed(id)
+			return fmt.Errorf("%w: the lease for the minimum hold ended early", ErrUnavailable)
+		} else if err != nil {
 			return err
 		}
 		unknown = unknown || unanswered

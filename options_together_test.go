@@ -151,3 +151,16 @@ func TestCallersOfDoAnyAreNotRefusedWhileMostNamesAreFree(t *testing.T) {
 		}
 	}
 }
+
+func TestMinHoldMakesItsLeaseAgainIfThatEndedEarly(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	first, second := r.lock("a", etcdlock.WithMinHold(time.Hour)), r.lock("b", etcdlock.WithMinHold(time.Hour))
+	renewed := r.leaseOf("b")
+	noError(t, first.Release(t.Context()))
+	r.cluster.ExpireLease(r.key("a"))
+	if err := second.Release(t.Context()); err != nil { // After a pause it has a lease of its own.
+		isError(t, err, etcdlock.ErrUnavailable)
+	}
+	eventually(t, "the record to move", func() bool { id := r.leaseOf("b"); return id != renewed && id != 0 })
+}

@@ -36,12 +36,14 @@ func (l *lease) guardBelow(bound int64) clientv3.Cmp {
 	return clientv3.Compare(clientv3.Version(l.guard), "<", bound)
 }
 
-// Void treats the Reservation's request as one with an unknown outcome, though it was answered: the etcd client and
+// Void treats the Reservation's request, if any, as one with an unknown outcome, though it was answered: the etcd client and
 // proxies resend requests unseen. Call it before Drop.
 func (r *Reservation) Void() {
 	r.lease.pool.mu.Lock()
 	defer r.lease.pool.mu.Unlock()
-	r.void()
+	if r.epoch != nil {
+		r.void()
+	}
 }
 
 // void sees to it that the guard is raised past the Reservation's request. The caller holds the Pool's mutex.

@@ -43,6 +43,15 @@ func (p *Pool) Lapsing(ctx context.Context, until time.Time) (clientv3.LeaseID, 
 	return l.id, nil
 }
 
+// Lapsed notes that etcd no longer has a lease that Lapsing returned, so that the next call makes it again.
+func (p *Pool) Lapsed(id clientv3.LeaseID) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, l := range p.lapsing {
+		l.granted = l.granted && l.id != id
+	}
+}
+
 // wholeSeconds rounds up, to at least a second.
 func wholeSeconds(d time.Duration) time.Duration {
 	return max(d-1, 0).Truncate(time.Second) + time.Second
