@@ -3,7 +3,8 @@
 // A lock has one holder at a time, and frees itself when its holder dies. But a holder can pause for longer than its
 // lease and then carry on, so no lock keeps data safe on its own. Each grant therefore has a [Token] that is larger
 // than all before it, and the resource refuses an older token than one it has seen: with a [Fence] in memory, an
-// [SQLFence] in a database, a [FenceHandler] in an HTTP service, or [Client.Cmp] in etcd itself.
+// [SQLFence] in a database, a [FenceHandler] in an HTTP service, package grpcfence in a gRPC one, or [Client.Cmp] in
+// etcd itself.
 //
 // Start with [New] and [Client.Do]. [Client.DoAll] takes several names at once, and [Client.DoAny] any one of several.
 // [Client.TryAcquire] and [Client.Acquire] return a [Lock] to hold by hand, and [Client.Observe] follows a holder.
@@ -26,6 +27,7 @@
 // A renewal is a keepalive and a linearizable read of the lease's records, sent side by side. It counts only if the read
 // shows no newer raft term, and makes the lease's locks valid for nine tenths of the TTL from when it was sent. A timer
 // ends them at that deadline. A watch, or else the read, ends one sooner if its record is removed.
+// Records that do not fit in the renewal's one request are read in the background, and the lease does not wait for them.
 //
 // Requests of one kind that are waiting at the same moment go as one batch. One that later requests have overtaken is
 // hedged: it is sent again, to another member, and the first answer wins.
