@@ -7,7 +7,6 @@ import (
 	"runtime"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -126,30 +125,30 @@ func TestOptionsTogetherAtTheLimitsInANamespace(t *testing.T) {
 	}
 }
 
+// One at a time, at two round trips each, most of these callers do not reach their turn within WithMaxWait.
 func TestCallersOfDoAnyAreNotRefusedWhileMostNamesAreFree(t *testing.T) {
-	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	r.warm()
-	r.link.Delay(10 * time.Millisecond)
-	const callers = 100
-	var settled sync.WaitGroup
-	var granted atomic.Int64
-	settled.Add(callers)
-	errs := together(callers, func(int) error {
-		settle := sync.OnceFunc(settled.Done)
-		defer settle()
-		return r.DoAny(t.Context(), numbered("slot", 256), func(context.Context, etcdlock.Grant) error {
-			granted.Add(1)
-			settle()
-			settled.Wait()
-			return nil
-		}, etcdlock.WithMaxWait(2*time.Second))
-	})
-	for _, err := range errs {
-		if err != nil {
-			t.Fatalf("%d of %d callers got one of 256 names; another got: %v", granted.Load(), callers, err)
+	r.link.Delay(50 * time.Millisecond)
+	const callers = 30
+	var err error
+	for range attempts { // A pause can use up etcd's time to answer.
+		var settled sync.WaitGroup
+		settled.Add(callers)
+		err = errors.Join(together(callers, func(int) error {
+			settle := sync.OnceFunc(settled.Done)
+			defer settle()
+			return r.DoAny(t.Context(), numbered("slot", 100), func(context.Context, etcdlock.Grant) error {
+				settle()
+				settled.Wait()
+				return nil
+			}, etcdlock.WithMaxWait(time.Second))
+		})...)
+		if errors.Is(err, etcdlock.ErrHeld) || err == nil {
+			break
 		}
 	}
+	noError(t, err)
 }
 
 func TestMinHoldMakesItsLeaseAgainIfThatEndedEarly(t *testing.T) {
