@@ -47,13 +47,13 @@ type Schedule struct {
 	misses         int  // requests since the latest grant to this queue
 	roundTrip      time.Duration
 
-	rivals   [remembered]int32 // newest first; 0 is none
-	way      Sighting          // the latest grant in the way
-	since    time.Time         // when that was first seen
-	stood    time.Duration     // how long the one before, or this one if longer, is known to have stood
-	freedAt  int64             // the revision of a release since
-	waitedAt time.Time         // the first refusal of this wait
-	waited   bool              // some wait has been worth a watch
+	rivals   []int32       // newest first; never changed in place
+	way      Sighting      // the latest grant in the way
+	since    time.Time     // when that was first seen
+	stood    time.Duration // how long the one before, or this one if longer, is known to have stood
+	freedAt  int64         // the revision of a release since
+	waitedAt time.Time     // the first refusal of this wait
+	waited   bool          // some wait has been worth a watch
 
 	own        bool // the grant in the way is this queue's, whose release it will hear of first hand
 	run        time.Time
@@ -126,11 +126,7 @@ func (s Schedule) Granted(m Moment, sent time.Time, token int64, exclusive bool)
 		s.run = m.Now
 	}
 	if s.misses == 0 { // The crowd may have gone.
-		if n := slices.Index(s.rivals[:], 0); n >= 0 {
-			clear(s.rivals[n/2:])
-		} else {
-			clear(s.rivals[remembered/2:])
-		}
+		s.rivals = s.rivals[:len(s.rivals)/2]
 	}
 	s.misses, s.roundTrip, s.own, s.due = 0, m.Now.Sub(sent), exclusive, m.Now
 	if s.way, s.since, s.look = (Sighting{Token: token, Revision: token}), m.Now, true; exclusive {
@@ -165,8 +161,7 @@ func (s Schedule) Released(m Moment, revision int64) Schedule {
 func (s Schedule) see(m Moment, way Sighting) Schedule {
 	if way.Token != s.way.Token {
 		if way.Rival != 0 {
-			copy(s.rivals[1:], s.rivals[:])
-			s.rivals[0] = way.Rival
+			s.rivals = slices.Concat([]int32{way.Rival}, s.rivals[:min(len(s.rivals), remembered-1)])
 		}
 		s.since, s.own = m.Now, false
 	}
@@ -194,9 +189,6 @@ func (s Schedule) wake(m Moment, free bool) Schedule {
 // crowd counts the rivals that have been seen of late.
 func (s Schedule) crowd() (n int) {
 	for i, rival := range s.rivals {
-		if rival == 0 {
-			break
-		}
 		if !slices.Contains(s.rivals[:i], rival) {
 			n++
 		}

@@ -2,6 +2,7 @@ package waitq_test
 
 import (
 	"math/rand/v2"
+	"reflect"
 	"slices"
 	"testing"
 	"time"
@@ -75,6 +76,8 @@ func (w *walk) released() { w.revision++; w.Schedule = w.Released(w.moment(), w.
 
 func (w *walk) freed() { w.revision++; w.Schedule = w.Freed(w.moment(), w.revision) }
 
+func (w *walk) differs(s waitq.Schedule) bool { return !reflect.DeepEqual(s, w.Schedule) }
+
 // meet has the queue refused by each of some rivals.
 func (w *walk) meet(rivals int) {
 	for rival := range rivals {
@@ -116,7 +119,7 @@ func TestLoneWaiterAsksAtOnceAfterAReleaseButNotAfterOldNews(t *testing.T) {
 	forSeeds(t, func(w *walk) {
 		w.meet(1)
 		w.stand(time.Second)
-		if w.Freed(w.moment(), w.revision) != w.Schedule || w.Taken(w.moment(), waitq.Sighting{Revision: w.revision}) != w.Schedule {
+		if w.differs(w.Freed(w.moment(), w.revision)) || w.differs(w.Taken(w.moment(), waitq.Sighting{Revision: w.revision})) {
 			t.Error("old news counts")
 		}
 		gap := *w
@@ -270,12 +273,12 @@ func TestOwnReleaseCountsOnlyFirstHandAndNotOnceARivalHasTheLock(t *testing.T) {
 	forSeeds(t, func(w *walk) {
 		w.granted()
 		w.revision++
-		if w.Freed(w.moment(), w.revision) != w.Schedule {
+		if w.differs(w.Freed(w.moment(), w.revision)) {
 			t.Error("a watch's news of its own release counts, and so it would not give way")
 		}
 		released := w.revision
 		w.meet(1)
-		if w.Released(w.moment(), released) != w.Schedule {
+		if w.differs(w.Released(w.moment(), released)) {
 			t.Error("old news counts")
 		}
 	})
