@@ -22,14 +22,11 @@ const clearWait = 100 * time.Millisecond
 
 // A claim is one call's wish for a lock.
 type claim struct {
-	names   []string // sorted
-	anyOne  bool     // of the names will do
-	once    bool     // ask, and do not wait
-	share   bool     // a lease with other locks
-	holder  string
-	note    *string
-	maxWait *time.Duration
-	minHold time.Duration
+	names  []string // sorted
+	anyOne bool     // of the names will do
+	once   bool     // ask, and do not wait
+	share  bool     // a lease with other locks
+	options
 
 	// How far it has got.
 	records  []string // the names' keys
@@ -69,29 +66,28 @@ func (c *Client) acquire(ctx context.Context, cl *claim, opts []Option) (lock *L
 	for _, name := range cl.names {
 		cl.records = append(cl.records, recordKey(c.cfg.Prefix, name))
 	}
-	err = c.call(ctx, "acquire", label(cl.names), func(bound context.Context) error {
+	err = c.call(ctx, "acquire", label(cl.names), func(bound context.Context) (err error) {
 		if cl.once || cl.maxWait != nil && *cl.maxWait == 0 {
-			if lock, err = c.ask(bound, cl, false); errors.Is(err, ErrHeld) {
-				c.count(func(s *Stats) { s.Refused++ })
-			}
+			lock, err = c.askOnce(bound, cl)
 			return err
 		}
-		c.count(func(s *Stats) { s.Waiting++ })
-		lock, err = c.wait(bound, cl)
-		stillWaiting := errors.Is(err, ErrHeld) || errors.Is(err, errQueued)
-		c.count(func(s *Stats) {
-			if s.Waiting--; (stillWaiting || errors.Is(err, ErrUnavailable)) && c.life.Err() == nil {
-				s.GaveUp++
-			}
-		})
+		lock, err = c.waitCounted(bound, cl)
 		switch {
-		case stillWaiting && ctx.Err() != nil:
+		case stillWaiting(err) && ctx.Err() != nil:
 			return fmt.Errorf("%w: %w", ctx.Err(), err)
-		case stillWaiting && bound.Err() != nil:
+		case stillWaiting(err) && bound.Err() != nil:
 			return ErrClosed
 		}
 		return err
 	})
+	return lock, err
+}
+
+func (c *Client) askOnce(ctx context.Context, cl *claim) (*Lock, error) {
+	lock, err := c.ask(ctx, cl, false)
+	if errors.Is(err, ErrHeld) {
+		c.count(func(s *Stats) { s.Refused++ })
+	}
 	return lock, err
 }
 
@@ -139,7 +135,8 @@ func (c *Client) askAny(ctx context.Context, cl *claim) (*Lock, error) {
 		var free []int
 		newest, revision := 0, reads[0].Revision
 		for i, read := range reads {
-			if revision = min(revision, read.Revision); read.Found == nil {
+			revision = min(revision, read.Revision)
+			if read.Found == nil {
 				free = append(free, i)
 			} else if len(free) == 0 && read.Found.ModRevision > reads[newest].Found.ModRevision {
 				newest = i
@@ -168,8 +165,8 @@ func (c *Client) grant(ctx context.Context, cl *claim, names, records []string) 
 		if err = c.put(ctx, cl, l, began); err == nil {
 			return l, nil
 		}
-		if cl.anyOne && ctx.Err() == nil { // The call may go on to another name, beside which no unseen copy may land.
-			l.reservation.Void()
+		if mayGoOn := errors.Is(err, ErrHeld) || errors.Is(err, ErrUnavailable); cl.anyOne && mayGoOn && ctx.Err() == nil {
+			l.reservation.Void() // No unseen copy may land beside the next name.
 		}
 		cl.dropped = l.reservation
 		task.Await(context.Background(), l.reservation.Drop(int64(l.token), time.Time{}), clearWait)
@@ -204,7 +201,8 @@ func (c *Client) put(ctx context.Context, cl *claim, l *Lock, began time.Time) e
 			return c.refuse(cl, l.names[first], out.Found[first], out.Revision)
 		}
 	}
-	if l.token = Token(token); token <= floor {
+	l.token = Token(token)
+	if token <= floor {
 		return store.Rewound("token", token, floor)
 	}
 	return l.begin(ctx, cl)

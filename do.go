@@ -30,7 +30,8 @@ func (c *Client) DoAll(ctx context.Context, names []string, work func(context.Co
 
 // DoAny is [Client.Do] for any one of 1 to 1,024 names, which work learns from its Grant. That makes a semaphore with a
 // token for each slot, or a claim on a free partition. A refusal names one of the holders. Callers of one Client with
-// the same names take their turns one at a time, at two round trips each.
+// the same names take their turns one at a time, at two round trips each. If ctx ends before a caller's turn, with no
+// refusal so far, its error matches the context's alone.
 func (c *Client) DoAny(ctx context.Context, names []string, work func(context.Context, Grant) error, opts ...Option) error {
 	names, err := nameSet(names, maxAnyNames)
 	if err != nil {

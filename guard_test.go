@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -142,6 +143,31 @@ func TestLateCopyAfterADetachedGrantsReleaseLeavesNoOrphan(t *testing.T) {
 			equal(t, "the copy's success", deliver(), beatsGuard)
 			raise()
 			r.awaitEmpty()
+		})
+	}
+}
+
+func TestUnseenCopyOfAnEarlierGrantLeavesNoOrphanOnADetachedLease(t *testing.T) {
+	t.Parallel()
+	for _, beatsGuard := range []bool{false, true} {
+		t.Run(fmt.Sprint("before the raise: ", beatsGuard), func(t *testing.T) {
+			t.Parallel()
+			r := newRig(t, etcdlock.Config{TTL: longTTL})
+			earlier := r.lock("a")
+			sent := r.sentTxns()
+			grant := sent[slices.IndexFunc(sent, func(txn *pb.TxnRequest) bool { return txn.Success[0].GetRequestPut() != nil })]
+			noError(t, earlier.Release(t.Context()))
+			lock := r.lock("b")
+			if beatsGuard {
+				r.resend(grant)
+			}
+			_, err := lock.Detach()
+			noError(t, err)
+			r.awaitRaise()
+			equal(t, "a copy's success after the raise", r.resend(grant), false)
+			eventually(t, "the orphan to go", func() bool { return r.leaseOf("a") == 0 })
+			_, err = r.rival().Renew(t.Context(), lock.Grant())
+			noError(t, err)
 		})
 	}
 }

@@ -113,7 +113,8 @@ func (l *Lock) Err() error {
 	return l.errLocked()
 }
 
-// ValidUntil returns when the lock will end unless a renewal succeeds first.
+// ValidUntil returns when the lock will end unless a renewal succeeds first. It can end sooner, and this time then stays
+// as it was: only [Lock.Err] says whether it is held.
 func (l *Lock) ValidUntil() time.Time {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -144,7 +145,7 @@ func (l *Lock) Detach() (validUntil time.Time, err error) {
 	case time.Now().Before(l.takenUntil):
 		return time.Time{}, invalid("a lock cannot be detached within its minimum hold; want one without WithMinHold")
 	}
-	if _, err := l.reservation.Detach(); err != nil {
+	if err := l.reservation.Detach(); err != nil {
 		return time.Time{}, l.errLocked()
 	}
 	l.endLocked(ErrDetached)
@@ -155,7 +156,8 @@ func (l *Lock) Detach() (validUntil time.Time, err error) {
 func (l *Lock) onEnd(cancel context.CancelCauseFunc) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.cancelWork = cancel; l.ctx.Err() != nil {
+	l.cancelWork = cancel
+	if l.ctx.Err() != nil {
 		cancel(context.Cause(l.ctx))
 	}
 }
@@ -185,7 +187,8 @@ func (l *Lock) endLocked(cause error) {
 	c := l.client
 	term, _ := l.reservation.Term()
 	l.validUntil, cause = term.ValidUntil(), &endedError{names: l.names, cause: cause}
-	if l.cancel(cause); l.cancelWork != nil {
+	l.cancel(cause)
+	if l.cancelWork != nil {
 		l.cancelWork(cause)
 	}
 	l.startWatch.Stop()

@@ -9,15 +9,22 @@ import (
 )
 
 // Option changes one acquisition.
-type Option func(*claim)
+type Option func(*options)
+
+type options struct {
+	holder  string
+	note    *string
+	maxWait *time.Duration
+	minHold time.Duration
+}
 
 // WithHolder records identity as the holder of this acquisition, in place of [Config.Holder].
-func WithHolder(identity string) Option { return func(c *claim) { c.holder = identity } }
+func WithHolder(identity string) Option { return func(o *options) { o.holder = identity } }
 
 // WithMaxWait bounds the wait for a lock, but not the work under it. When d has passed, the error is the latest outcome,
 // a [*HeldError] or [ErrUnavailable], and matches no context error. However short d is, etcd is asked, and has a second
 // to answer. With 0 it is asked once, as by [Client.TryAcquire].
-func WithMaxWait(d time.Duration) Option { return func(c *claim) { c.maxWait = &d } }
+func WithMaxWait(d time.Duration) Option { return func(o *options) { o.maxWait = &d } }
 
 // WithMinHold keeps the name taken until d after the grant, so that a job which several hosts start at about the same
 // time runs once. An earlier release still returns at once. It leaves the record to the same holder, under a new token
@@ -27,11 +34,11 @@ func WithMaxWait(d time.Duration) Option { return func(c *claim) { c.maxWait = &
 //
 // If the process then exits, the record goes by itself, up to 2.5 s late, or later still if an election in etcd starts the
 // lease's time again. A holder that dies before etcd has confirmed its release frees the name after a TTL, as always.
-func WithMinHold(d time.Duration) Option { return func(c *claim) { c.minHold = d } }
+func WithMinHold(d time.Duration) Option { return func(o *options) { o.minHold = d } }
 
 // WithNote says why the lock is held. [Client.Inspect] shows it, and since when. It is limited as a holder is: 1 to 256
 // bytes of UTF-8 without control characters.
-func WithNote(text string) Option { return func(c *claim) { c.note = &text } }
+func WithNote(text string) Option { return func(o *options) { o.note = &text } }
 
 // apply sets a claim's options, and checks the result.
 func (cl *claim) apply(opts []Option) error {
@@ -39,7 +46,7 @@ func (cl *claim) apply(opts []Option) error {
 		if opt == nil {
 			return invalid("an Option is nil")
 		}
-		opt(cl)
+		opt(&cl.options)
 	}
 	var err error
 	for _, name := range cl.names {

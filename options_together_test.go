@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/namespace"
 	"go.etcd.io/etcd/server/v3/embed"
@@ -32,7 +33,6 @@ func TestShortJobsWithAMinHoldShareAboutOneLeaseASecond(t *testing.T) {
 }
 
 func TestQueuedCallerWhoseMaxWaitEndsIsToldOfTheHolder(t *testing.T) {
-	t.Parallel()
 	for _, d := range []time.Duration{990 * time.Millisecond, time.Second, 1500 * time.Millisecond} {
 		t.Run(d.String(), func(t *testing.T) {
 			t.Parallel()
@@ -69,7 +69,6 @@ func TestMinHoldOutlastsAnExitAfterAReleaseThatMetAnOutage(t *testing.T) {
 }
 
 func TestOptionsTogetherAtTheLimitsInANamespace(t *testing.T) {
-	t.Parallel()
 	for _, ops := range []uint{128, 64} {
 		t.Run(fmt.Sprint(ops), func(t *testing.T) {
 			t.Parallel()
@@ -77,7 +76,7 @@ func TestOptionsTogetherAtTheLimitsInANamespace(t *testing.T) {
 			etcd := cluster.NewClient(nil)
 			etcd.KV, etcd.Watcher, etcd.Lease = namespace.NewKV(etcd.KV, "ns/"), namespace.NewWatcher(etcd.Watcher, "ns/"), namespace.NewLease(etcd.Lease, "ns/")
 			open := func() *etcdlock.Client {
-				c, err := etcdlock.New(etcd, etcdlock.Config{Prefix: strings.Repeat("p", 1024), Holder: strings.Repeat("h", 256)})
+				c, err := etcdlock.New(etcd, etcdlock.Config{Prefix: strings.Repeat("p", 1024), Holder: strings.Repeat("h", 256), TTL: longTTL})
 				noError(t, err)
 				t.Cleanup(func() { noError(t, c.Close()) })
 				return c
@@ -149,6 +148,38 @@ func TestCallersOfDoAnyAreNotRefusedWhileMostNamesAreFree(t *testing.T) {
 		}
 	}
 	noError(t, err)
+}
+
+func TestDeniedDoAnyUsesUpNoLease(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r.warm()
+	r.intercept(func(_ context.Context, request string, _ any) error {
+		if request == "Txn" || request == "Raise" {
+			return rpctypes.ErrGRPCPermissionDenied
+		}
+		return nil
+	})
+	for range 10 {
+		err := r.DoAny(t.Context(), []string{"x", "y"}, func(context.Context, etcdlock.Grant) error { return nil })
+		isError(t, err, rpctypes.ErrPermissionDenied)
+	}
+	if leases := r.Stats().Leases; leases > 2 { // A pause can make one outcome unknown.
+		t.Fatalf("ten denied calls left %d leases", leases)
+	}
+}
+
+func TestDoAnyWhoseOwnRequestOutlastsItsMaxWaitIsUnavailable(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	names := []string{"x", "y"}
+	noError(t, r.DoAny(t.Context(), names, func(ctx context.Context, _ etcdlock.Grant) error {
+		r.link.Delay(600 * time.Millisecond) // Two round trips are more than etcd is given, and one is no outage.
+		defer r.link.Delay(0)
+		err := r.DoAny(ctx, names, func(context.Context, etcdlock.Grant) error { return nil }, etcdlock.WithMaxWait(time.Millisecond))
+		isError(t, err, etcdlock.ErrUnavailable)
+		return nil
+	}))
 }
 
 func TestMinHoldMakesItsLeaseAgainIfThatEndedEarly(t *testing.T) {

@@ -35,59 +35,79 @@ func (l *Lock) Release(ctx context.Context) error {
 	if ctx.Err() != nil { // Asked only now, since ctx may be the lock's own.
 		ctx = context.WithoutCancel(ctx)
 	}
-	c, r, cause := l.client, &l.release, l.Err()
+	cause, r := l.Err(), &l.release
 	if errors.Is(cause, ErrDetached) {
 		return nil
 	}
-	select {
-	case r.running <- struct{}{}:
-	default: // Only another call's work is given up on, so some call always sees to the record.
-		select {
-		case r.running <- struct{}{}:
-		case <-ctx.Done():
-			return c.explain(ctx, "release", label(l.names), hedge.ErrNoAnswer)
-		}
+	if !r.takeTurn(ctx) {
+		return l.client.explain(ctx, "release", label(l.names), hedge.ErrNoAnswer)
 	}
 	defer func() { <-r.running }()
 	if r.done {
 		return r.result
 	}
+
+	var cleared <-chan struct{}
 	if errors.Is(cause, ErrLost) { // A record may have outlived the deadline, or the loss of another.
 		r.done, r.result = true, cause
-		task.Await(context.Background(), l.reservation.Drop(int64(l.token), l.takenUntil), clearWait)
-		return cause
-	}
-
-	revision, err := l.free(ctx)
-	var mayRemain int64
-	if err != nil {
-		mayRemain = int64(l.token)
-	}
-	cleared := l.reservation.Drop(mayRemain, l.takenUntil)
-	// A missing record is no loss if an earlier call may have deleted it, or if the lease may have run out since the
-	// hold ended.
-	if errors.Is(err, ErrLost) {
-		if term, _ := l.reservation.Term(); r.attempted || errors.Is(cause, ErrReleased) && term.Over(time.Now()) {
-			err = nil
-		}
-	}
-	r.done, r.result = err == nil || errors.Is(err, ErrLost), c.explain(ctx, "release", label(l.names), err)
-	if !r.attempted {
-		r.attempted = true
-		l.report(releaseKind(err), r.result)
-		if errors.Is(cause, ErrReleased) {
-			c.queues.Released(l.queue, l.records, revision)
-		}
-		if !r.done && time.Now().Before(l.takenUntil) {
-			c.tasks.Go(l.keepMoving)
-		}
+		cleared = l.reservation.Drop(int64(l.token), l.takenUntil)
+	} else {
+		cleared = l.attemptRelease(ctx, errors.Is(cause, ErrReleased))
 	}
 	task.Await(context.Background(), cleared, clearWait)
 	return r.result
 }
 
+// takeTurn gives up only on another call's work, so some call always sees to the record.
+func (r *release) takeTurn(ctx context.Context) bool {
+	select {
+	case r.running <- struct{}{}:
+		return true
+	default:
+	}
+	select {
+	case r.running <- struct{}{}:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// attemptRelease frees a lock that was not lost, but ended by Release or else by Close, and sets the result. The channel
+// is closed once nothing is left to clear up.
+func (l *Lock) attemptRelease(ctx context.Context, endedByRelease bool) (cleared <-chan struct{}) {
+	c, r := l.client, &l.release
+	revision, err := l.free(ctx)
+	var mayRemain int64
+	if err != nil {
+		mayRemain = int64(l.token)
+	}
+	cleared = l.reservation.Drop(mayRemain, l.takenUntil)
+	// A missing record is no loss if an earlier call may have deleted it, or if the lease may have run out since the
+	// hold ended.
+	if errors.Is(err, ErrLost) && (r.attempted || endedByRelease && l.reservation.Over()) {
+		err = nil
+	}
+	r.done, r.result = err == nil || errors.Is(err, ErrLost), c.explain(ctx, "release", label(l.names), err)
+	if r.attempted {
+		return cleared
+	}
+	r.attempted = true
+	l.report(releaseKind(err), r.result)
+	if endedByRelease {
+		c.queues.Released(l.queue, l.records, revision)
+	}
+	if !r.done && time.Now().Before(l.takenUntil) {
+		c.tasks.Go(l.keepMoving)
+	}
+	return cleared
+}
+
 // free takes the keys off the lock's lease, and returns the revision by which they were gone from etcd, if they are.
 func (l *Lock) free(ctx context.Context) (revision int64, err error) {
+	// A batch reads its callers' contexts under a mutex, and the context of another lock's work would take that Lock's.
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	if time.Now().Before(l.takenUntil) {
 		return 0, l.moveToLapsingLease(ctx)
 	}

@@ -20,6 +20,22 @@ var (
 	errQueued = errors.New("earlier callers were still being served")
 )
 
+// stillWaiting reports whether a wait ended with others in its way.
+func stillWaiting(err error) bool { return errors.Is(err, ErrHeld) || errors.Is(err, errQueued) }
+
+func (c *Client) waitCounted(ctx context.Context, cl *claim) (*Lock, error) {
+	c.count(func(s *Stats) { s.Waiting++ })
+	lock, err := c.wait(ctx, cl)
+	gaveUp := (stillWaiting(err) || errors.Is(err, ErrUnavailable)) && c.life.Err() == nil
+	c.count(func(s *Stats) {
+		s.Waiting--
+		if gaveUp {
+			s.GaveUp++
+		}
+	})
+	return lock, err
+}
+
 // wait waits for the lock in its queue. If ctx or the claim's time ends first, it returns the latest outcome.
 func (c *Client) wait(ctx context.Context, cl *claim) (*Lock, error) {
 	waiting := ctx
@@ -37,10 +53,13 @@ func (c *Client) wait(ctx context.Context, cl *claim) (*Lock, error) {
 		}
 	}
 	outage, err := latestOutcome(q)
-	if cl.asked.IsZero() && ctx.Err() == nil && !outage { // WithMaxWait ran out before its turn.
+	switch {
+	case cl.asked.IsZero() && ctx.Err() == nil && !outage: // WithMaxWait ran out before its turn.
 		ctx, cancel := cl.requestContext(ctx)
 		defer cancel()
 		return c.ask(ctx, cl, true)
+	case !cl.asked.IsZero() && errors.Is(err, errQueued): // It had its turn.
+		return nil, hedge.ErrNoAnswer
 	}
 	return nil, err
 }

@@ -123,15 +123,24 @@ func (l *lease) sweepIfDue() {
 	})
 }
 
-// sweep treats each key on the lease that is not reserved as the work of a request with an unknown outcome.
+// strays lists the keys on the lease that are not reserved.
+func (l *lease) strays(ctx context.Context) ([]string, error) {
+	p := l.pool
+	state, err := p.cfg.Store.Lease(ctx, l.id, clientv3.WithAttachedKeys())
+	if err != nil {
+		return nil, err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.DeleteFunc(state.Keys, func(key string) bool {
+		return key == l.guard || !strings.HasPrefix(key, p.cfg.Prefix) || l.reservesAny([]string{key})
+	}), nil
+}
+
+// sweep treats each stray as the work of a request with an unknown outcome.
 func (l *lease) sweep() error {
 	p := l.pool
-	state, err := p.cfg.Store.Lease(l.ctx, l.id, clientv3.WithAttachedKeys())
-	p.mu.Lock()
-	strays := slices.DeleteFunc(state.Keys, func(key string) bool {
-		return key == l.guard || !strings.HasPrefix(key, p.cfg.Prefix) || l.reservesAny([]string{key})
-	})
-	p.mu.Unlock()
+	strays, err := l.strays(l.ctx)
 	if err != nil || len(strays) == 0 {
 		return err
 	}

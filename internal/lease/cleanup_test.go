@@ -9,6 +9,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock/internal/hedge"
 	"github.com/etcdlock/etcdlock/internal/store"
@@ -210,7 +211,7 @@ func TestSweepSparesARecordThatIsDetachedWhileItReads(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
 		taken := make(chan *lock, 1)
 		f.pool.cfg.Store = pausedRead{f, func() {
-			if _, err := (<-taken).Detach(); err != nil {
+			if err := (<-taken).Detach(); err != nil {
 				t.Error(err)
 			}
 		}}
@@ -219,7 +220,10 @@ func TestSweepSparesARecordThatIsDetachedWhileItReads(t *testing.T) {
 		f.until(30 * time.Second)
 		f.wantSent("read", 1)
 		taken <- f.hold(f.reserve("/p/a", false))
-		f.wantSent("delete", 0)
+		// The one delete is that of any Detach from a lease that was used before, and spares the grant.
+		if d := f.wantSent("delete", 1)[0]; !d.compares(clientv3.Compare(clientv3.ModRevision("/p/a"), ">", token)) {
+			t.Fatalf("sent %+v", d.change)
+		}
 	})
 }
 

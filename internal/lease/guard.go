@@ -49,7 +49,8 @@ func (r *Reservation) Void() {
 // void sees to it that the guard is raised past the Reservation's request. The caller holds the Pool's mutex.
 func (r *Reservation) void() {
 	l := r.lease
-	if r.unknown, r.epoch.void = true, true; !l.raising {
+	r.unknown, r.epoch.void = true, true
+	if !l.raising {
 		l.raising = true
 		l.cleanUp(l.raiseGuard)
 	}
@@ -144,11 +145,21 @@ func (r *Reservation) deleteBeforeRaise() {
 	})
 }
 
-// clearCopies deletes what a late attempt put between the release of a detached grant and the raise.
+// clearCopies follows a Detach, after which nobody sweeps the lease, however long another process renews it. Once the guard
+// is raised, it deletes what a late attempt put after the grant's release, and any key of an earlier Reservation.
 func (r *Reservation) clearCopies(ctx context.Context) {
 	select {
 	case <-r.epoch.raised:
-		r.persist(ctx, func(key string) clientv3.Cmp { return clientv3.Compare(clientv3.ModRevision(key), ">", r.token) })
 	case <-ctx.Done():
+		return
 	}
+	newerThan := func(revision int64) func(string) clientv3.Cmp {
+		return func(key string) clientv3.Cmp { return clientv3.Compare(clientv3.ModRevision(key), ">", revision) }
+	}
+	r.persist(ctx, newerThan(r.token))
+	strays, err := r.lease.strays(ctx)
+	for err != nil && r.lease.pauseAfter(ctx, err) {
+		strays, err = r.lease.strays(ctx)
+	}
+	(&Reservation{lease: r.lease, keys: strays}).persist(ctx, newerThan(0))
 }

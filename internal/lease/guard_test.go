@@ -190,7 +190,7 @@ func TestLateCopyOfADetachedGrantIsDeletedButNotTheGrant(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
 		f.follow(script{"put": always(answer{unknown: true}), "raise": always(answer{after: time.Second})})
 		l := f.hold(f.reserve("/p/a", false))
-		if _, err := l.Detach(); err != nil {
+		if err := l.Detach(); err != nil {
 			t.Fatal(err)
 		}
 		f.until(time.Minute)

@@ -64,7 +64,7 @@ type Pool struct {
 	born  time.Time
 	owner int64
 
-	mu      sync.Mutex // guards the leases and their reservations too; nothing outside the package is called under it
+	mu      sync.Mutex // guards the leases and their reservations too; no Holder is called, and no request made, under it
 	leases  map[*lease]struct{}
 	idle    []*lease // those with no key reserved, longest idle first
 	shared  []*lease // those that take further reservations

@@ -50,7 +50,7 @@ func (f *fixture) churn(random *rand.Rand, inUse *sync.Map) {
 		_, err = f.tryHold(r)
 		time.Sleep(time.Duration(random.IntN(20)) * 100 * time.Millisecond)
 		if inUse.Delete(place); err == nil && !share && random.IntN(4) == 0 {
-			_, _ = r.Detach()
+			_ = r.Detach()
 		}
 		r.Drop(random.Int64N(2)*token, time.Time{})
 	}

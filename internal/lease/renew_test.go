@@ -73,7 +73,7 @@ func pause(r *Reservation) {
 func TestLossIsKnownAfterAPauseBeforeAnyTimerFires(t *testing.T) {
 	for name, ask := range map[string]func(*fixture, *lock) error{
 		"Term":   func(_ *fixture, l *lock) error { _, err := l.Term(); return err },
-		"Detach": func(_ *fixture, l *lock) error { _, err := l.Detach(); return err },
+		"Detach": func(_ *fixture, l *lock) error { return l.Detach() },
 		"Put":    func(f *fixture, l *lock) error { return f.put(l.Reservation) },
 		"Hold":   func(f *fixture, l *lock) error { return l.Hold(f.t.Context(), l.keys, token, l) },
 	} {
@@ -300,7 +300,8 @@ func TestLockIsGrantedOnALinkSoSlowThatNoTermIsFresh(t *testing.T) {
 func TestDetachedLeaseIsNeitherRenewedNorUsedAgainAndKeepsItsRecord(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
 		l := f.hold(f.reserve("/p/a", false))
-		if term, err := l.Detach(); err != nil || time.Until(term.ValidUntil()) != 9*time.Second {
+		err := l.Detach()
+		if term, _ := l.Term(); err != nil || time.Until(term.ValidUntil()) != 9*time.Second {
 			t.Fatalf("got %v, %v", term, err)
 		}
 		f.until(time.Minute)

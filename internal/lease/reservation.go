@@ -190,18 +190,20 @@ func (r *Reservation) Settle(ctx context.Context) error {
 
 // Detach ends the Reservation of a lease that it has to itself, and the renewals with it, but leaves its records. It
 // fails if the lease has been lost.
-func (r *Reservation) Detach() (Term, error) {
+func (r *Reservation) Detach() error {
 	l, p := r.lease, r.lease.pool
 	p.mu.Lock()
-	term, err := *l.term.Load(), l.check()
-	if err == nil {
-		l.stop()
+	if err := l.check(); err != nil {
+		p.mu.Unlock()
+		return err
 	}
+	if !l.droppedAt.IsZero() { // An earlier Reservation's request may have been resent unseen.
+		r.void()
+	}
+	l.stop()
 	p.mu.Unlock()
-	if err == nil {
-		r.end(false, r.clearCopies)
-	}
-	return term, err
+	r.end(false, r.clearCopies)
+	return nil
 }
 
 func (r *Reservation) end(dirty bool, clean func(context.Context)) <-chan struct{} {

@@ -51,13 +51,15 @@ func (f *firstLogin) intercept(ctx context.Context, method string, request, repl
 		}
 		select {
 		case running <- struct{}{}:
-			defer func() { <-running }()
 		case <-ctx.Done():
 			return "", ctx.Err()
 		}
 		var answer pb.AuthenticateResponse
 		// The options cannot be shared: gRPC writes the peer's address through one of them.
 		err := invoke(ctx, method, request, &answer, conn, grpc.WaitForReady(true))
+		if hedge.Transient(err) { // After an answer, no waiting attempt should take this one's place.
+			<-running
+		}
 		if rpctypes.ErrorDesc(err) == errNoPassword.Error() {
 			err = hedge.Permanent(errNoPassword)
 		}
