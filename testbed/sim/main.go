@@ -64,15 +64,19 @@ func run(opts options) error {
 
 func parse(args []string, usage io.Writer) (opts options, err error) {
 	flags := flag.NewFlagSet("sim", flag.ContinueOnError)
-	flags.SetOutput(usage)
+	flags.SetOutput(io.Discard) // the caller prints the error
 	seeds := flags.String("seeds", "1-200", "a seed, or a range of them")
 	defects := flags.String("defects", "", "`all`, or a list with commas: build each in, and fail unless a seed catches it")
 	flags.DurationVar(&opts.limit, "for", 0, "start no seed after this much real time")
 	flags.IntVar(&opts.parallel, "parallel", runtime.GOMAXPROCS(0), "how many processes run seeds")
 	flags.IntVar(&opts.replays, "replays", 10, "how often a seed that fails is run again")
 	flags.StringVar(&opts.out, "out", "out", "the folder for the whole histories of seeds that fail")
-	if err := flags.Parse(args); err != nil {
+	if err := flags.Parse(args); errors.Is(err, flag.ErrHelp) {
+		flags.SetOutput(usage)
+		flags.Usage()
 		return opts, err
+	} else if err != nil {
+		return opts, fmt.Errorf("%w; see -help", err)
 	}
 	from, to, isRange := strings.Cut(*seeds, "-")
 	if !isRange {
@@ -95,12 +99,15 @@ func parse(args []string, usage io.Writer) (opts options, err error) {
 	case opts.out == "":
 		return opts, errors.New("-out is empty; want a folder")
 	case *defects == "all":
-		opts.defects = defect.All()
+		opts.defects = defect.Simulated()
 	case *defects != "":
 		for name := range strings.SplitSeq(*defects, ",") {
 			d := defect.Defect(strings.TrimSpace(name))
-			if !slices.Contains(defect.All(), d) {
-				return opts, fmt.Errorf("-defects has %q; want all, or some of %v", name, defect.All())
+			if d == "all" {
+				return opts, fmt.Errorf("-defects is %q; want all by itself, or a list without it", *defects)
+			}
+			if !slices.Contains(defect.Simulated(), d) {
+				return opts, fmt.Errorf("-defects has %q; want all, or some of %v", name, defect.Simulated())
 			}
 			opts.defects = append(opts.defects, d)
 		}
@@ -116,7 +123,8 @@ func simulate(ctx context.Context, program string, opts options, out io.Writer) 
 	start := time.Now()
 	for o, err := range outcomes(ctx, program, opts, seedRange(opts)) {
 		if err != nil {
-			return err
+			sum.print(out, time.Since(start))
+			return fmt.Errorf("stopped after %d seeds: %w", sum.seeds, err)
 		}
 		if sum.add(o); len(o.Failures) > 0 {
 			if err := report(out, o, opts.out, "seed"); err != nil {

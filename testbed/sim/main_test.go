@@ -1,6 +1,8 @@
 package main
 
 import (
+	"context"
+	"errors"
 	"io"
 	"os"
 	"path/filepath"
@@ -19,9 +21,11 @@ func TestBadFlagsAreRefusedByName(t *testing.T) {
 	for args, want := range map[string]string{
 		"-seeds 5-1": "-seeds", "-seeds x": "-seeds", "-seeds 1-99999999999": "-seeds", "-parallel 0": "-parallel",
 		"-for -1s": "-for", "-replays -1": "-replays", "-defects nothing": "-defects", "-out=": "-out", "7": "not a flag",
+		"-defects all,term-ignored": "all by itself", "-bogus": "-bogus",
 	} {
-		if _, err := parse(strings.Fields(args), io.Discard); err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("%s: got %v; want a word of %s", args, err, want)
+		var printed strings.Builder
+		if _, err := parse(strings.Fields(args), &printed); err == nil || !strings.Contains(err.Error(), want) || printed.Len() > 0 {
+			t.Errorf("%s: got %v, and printed %q; want only an error with a word of %s", args, err, &printed, want)
 		}
 	}
 }
@@ -40,6 +44,26 @@ func TestSeedsAreSpreadOverChildrenAndSummed(t *testing.T) {
 	out, err := simulateWith(t, os.Args[0], "-seeds 3-5 -parallel 2")
 	if err != nil || !strings.HasPrefix(out, "3 seeds, 0 failed") || strings.Contains(out, "\n0 grants") {
 		t.Errorf("got %v, and\n%s", err, out)
+	}
+}
+
+func TestInterruptedRunPrintsItsTotals(t *testing.T) {
+	ctx, interrupt := context.WithCancel(t.Context())
+	interrupt()
+	var out strings.Builder
+	err := simulate(ctx, os.Args[0], options{first: 1, last: 1000, parallel: 1}, &out)
+	if !errors.Is(err, context.Canceled) || !strings.Contains(out.String(), "simulated hours") {
+		t.Errorf("got %v, and\n%s", err, &out)
+	}
+}
+
+func TestManySeedsWithLittleWorkAreNoPass(t *testing.T) {
+	program := filepath.Join(t.TempDir(), "child")
+	if err := os.WriteFile(program, []byte("#!/bin/sh\nwhile read seed; do echo '{\"Acked\": 19}'; done\n"), 0o755); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := simulateWith(t, program, "-seeds 1-50"); err == nil || !strings.Contains(err.Error(), "950 updates") {
+		t.Errorf("got %v; want a complaint about 950 updates", err)
 	}
 }
 

@@ -76,9 +76,13 @@ func (t *totals) add(o outcome) {
 	}
 }
 
-// checkCoverage fails a run of many seeds in which something that the workload should do never happened.
+// checkCoverage fails a run of many seeds in which something that the workload should do never happened, or that did
+// little work. One seed has no such minimum, as its faults may leave it no time.
 func (t *totals) checkCoverage() error {
-	const many = 50
+	const many, updatesPerSeed = 50, 20 // under half of the mean
+	if t.seeds >= many && t.Acked < updatesPerSeed*t.seeds {
+		return fmt.Errorf("%d seeds had %d updates acknowledged; want at least %d a seed", t.seeds, t.Acked, updatesPerSeed)
+	}
 	for what, seeds := range t.uncovered {
 		if seeds == t.seeds && seeds >= many {
 			return fmt.Errorf("in all %d seeds, %s", seeds, what)

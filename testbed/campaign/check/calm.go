@@ -32,11 +32,12 @@ func (f *facts) gatherTroubles() {
 		}
 	}
 	for worker := range f.troubles {
-		byStart := func(a, b window) int { return cmp.Compare(a.from, b.from) }
 		slices.SortFunc(f.troubles[worker], byStart)
 		slices.SortFunc(f.stops[worker], byStart)
 	}
 }
+
+func byStart(a, b window) int { return cmp.Compare(a.from, b.from) }
 
 // longestCalm returns the longest part of a span in which a worker had no trouble. A library that sends nothing has
 // none, so it cannot excuse itself by doing nothing.

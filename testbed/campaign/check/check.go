@@ -29,7 +29,15 @@ const (
 	API          Rule = "api"          // errors and Stats are as documented, and no goroutine outlives Close
 	Recovery     Rule = "recovery"     // after healing work resumes, and then etcd empties
 	Progress     Rule = "progress"     // the run did enough, and was checked in full, for a pass to mean something
+
+	// These apply only with Config.Exact.
+	Notice Rule = "notice" // a holder is told that its record has gone
+	Kept   Rule = "kept"   // a healthy holder keeps its lock
+	Guest  Rule = "guest"  // a worker lets no lease end without a reason
 )
+
+// NeedsExactTime reports whether the rule applies only with [Config.Exact].
+func (r Rule) NeedsExactTime() bool { return r == Notice || r == Kept || r == Guest }
 
 // A Failure is one breach of a Rule.
 type Failure struct {
@@ -95,6 +103,9 @@ type Config struct {
 	PictureDir string        // where a name that is not linearizable is drawn, if anywhere
 	// Doubles is set if etcd may apply a request twice that a worker sent once. Only a sweep finds such a record.
 	Doubles bool
+	// Exact is set if time is fake, and the workers write down each Loss. The rules that this adds need RenewEvery.
+	Exact      bool
+	RenewEvery time.Duration
 }
 
 // Run applies every rule that a history can decide, which is all but Recovery. The events are in order of time.
@@ -114,6 +125,9 @@ func Run(events []history.Event, cfg Config) Report {
 	checkMaxWait(f, &r)
 	checkMinHold(f, &r)
 	checkNotes(f, &r)
+	if cfg.Exact {
+		checkExact(f, cfg, &r)
+	}
 	for _, e := range f.byKind[history.Bug] {
 		r.Failf(API, "%s at %v: %s", e.Process, e.At, e.Detail)
 	}

@@ -1,6 +1,7 @@
 package check
 
 import (
+	"cmp"
 	"math"
 	"slices"
 	"time"
@@ -68,6 +69,7 @@ type facts struct {
 	troubles map[string][]window     // by worker, in order of their start
 	stops    map[string][]window     // those in which it did not run; they may overlap
 	killed   map[string]history.Time // the last sign of each worker that died in a call
+	signs    map[string]window       // from the first event of each process to its last
 	renewals []history.Event         // the beliefs that show a deadline to have moved
 }
 
@@ -80,6 +82,7 @@ func gather(events []history.Event) *facts {
 		troubles: map[string][]window{},
 		killed:   map[string]history.Time{},
 		stops:    map[string][]window{},
+		signs:    map[string]window{},
 	}
 	for _, e := range events {
 		f.byKind[e.Kind] = append(f.byKind[e.Kind], e)
@@ -135,9 +138,9 @@ func (f *facts) probesBefore(t history.Time) []history.Event {
 }
 
 func (f *facts) gatherCalls(events []history.Event) {
-	returns, lastSign := map[string]history.Event{}, map[string]history.Time{}
+	returns := map[string]history.Event{}
 	for _, e := range events {
-		lastSign[e.Process] = e.At
+		f.signs[e.Process] = window{cmp.Or(f.signs[e.Process].from, e.At), e.At}
 		if e.Kind == history.Return {
 			returns[e.ID] = e
 		}
@@ -145,7 +148,7 @@ func (f *facts) gatherCalls(events []history.Event) {
 	for _, e := range f.byKind[history.Call] {
 		ret, ok := returns[e.ID]
 		if !ok {
-			ret = history.Event{At: lastSign[e.Process], Outcome: history.Unknown}
+			ret = history.Event{At: f.signs[e.Process].to, Outcome: history.Unknown}
 			f.killed[e.Process] = ret.At
 		}
 		for _, c := range (call{e, ret, ok}).split() {

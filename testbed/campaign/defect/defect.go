@@ -44,8 +44,13 @@ func Overlay(ctx context.Context, dir string, d Defect) (string, error) {
 	return writeOverlay(ctx, dir, patches[d])
 }
 
-// All returns every defect.
-func All() []Defect { return slices.Sorted(maps.Keys(patches)) }
+// All returns the defects whose rule applies to all runs, real or simulated.
+func All() []Defect {
+	return slices.DeleteFunc(Simulated(), func(d Defect) bool { return d.Breaks().NeedsExactTime() })
+}
+
+// Simulated returns those of [All], and those whose rule only the simulation applies.
+func Simulated() []Defect { return slices.Sorted(maps.Keys(patches)) }
 
 func writeOverlay(ctx context.Context, dir string, patch []edit) (string, error) {
 	root, err := goCommand(ctx, "list", "-f", "{{.Dir}}", library)

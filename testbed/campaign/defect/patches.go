@@ -27,6 +27,13 @@ const (
 	AnyTakesTwo Defect = "any-takes-two"
 	// AnyDoesNotSettle has DoAny ask for another name while a request for the last may still land.
 	AnyDoesNotSettle Defect = "any-does-not-settle"
+
+	// RemovalUnnoticed neither watches nor reads a held record.
+	RemovalUnnoticed Defect = "removal-unnoticed"
+	// RenewalNotRetried gives a lease up at the first renewal that fails.
+	RenewalNotRetried Defect = "renewal-not-retried"
+	// LeaseNotReused lets each lease end once its locks have.
+	LeaseNotReused Defect = "lease-not-reused"
 )
 
 // Breaks returns the rule that must catch the defect. A breach of another is no catch: it could have any cause.
@@ -37,6 +44,7 @@ func (d Defect) Breaks() check.Rule {
 		GrantWithoutGuard:     check.Orphans, UnknownOutcomeIgnored: check.Orphans,
 		LeaseIdentifiesClaim: check.Tokens, ExclusiveLeaseShared: check.Exclusive,
 		AnyTakesTwo: check.Sets, AnyDoesNotSettle: check.Sets,
+		RemovalUnnoticed: check.Notice, RenewalNotRetried: check.Kept, LeaseNotReused: check.Guest,
 	}[d]
 }
 
@@ -61,4 +69,13 @@ var patches = map[Defect][]edit{
 			}
 		}`}},
 	AnyDoesNotSettle: {{"acquire.go", "if cl.dropped != nil {", "if false {"}},
+	RemovalUnnoticed: {
+		{"renew.go", "func (l *Lock) watch() {", "func (l *Lock) watch() { return;"},
+		{"internal/lease/audit.go", "r.holder.Lost(ErrRemoved)", ""},
+	},
+	RenewalNotRetried: {{"internal/lease/renew.go", "case errors.Is(err, ErrGone):", "case err != nil:"}},
+	LeaseNotReused: {{
+		"internal/lease/pool.go", "case l.retired && l.owned == 0:",
+		"case l.retired && l.owned == 0, len(l.keys) == 0 && !l.droppedAt.IsZero():",
+	}},
 }

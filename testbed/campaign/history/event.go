@@ -22,6 +22,7 @@ const (
 
 	Observed Kind = "observed" // the Observe with this ID yielded Grant; a slow reader asks for no more before Until
 	Belief   Kind = "belief"   // the library, asked at Start, said that Grant is held; Until, if it tells; Op, if detached
+	Loss     Kind = "loss"     // OnEvent said that the Lock of Grant was lost, for the reason in Detail
 	Acked    Kind = "acked"    // the resource acknowledged update ID of Grant
 	Bug      Kind = "bug"      // Detail: a broken promise that the worker could see by itself
 )

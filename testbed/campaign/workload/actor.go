@@ -150,6 +150,9 @@ func (a *actor) wish(op history.Op, names int) wish {
 	}
 	if a.rng.IntN(12) == 0 {
 		w.MinHold = between(a.rng, 100*time.Millisecond, 1500*time.Millisecond)
+		if a.cfg.Simulated && a.rng.IntN(3) == 0 {
+			w.MinHold = between(a.rng, a.cfg.TTL/2, 2*a.cfg.TTL)
+		}
 	}
 	if op != history.OpTryAcquire && a.rng.IntN(4) == 0 {
 		w.MaxWait = new(max(0, between(a.rng, -300*time.Millisecond, time.Second)))

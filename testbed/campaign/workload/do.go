@@ -49,6 +49,7 @@ func (a *actor) do(c *client, w wish) {
 	}
 	if j.grants != nil {
 		err = j.checkResult(err)
+		c.events.released(j.grants...)
 	} else if err == nil {
 		a.bugf("%s of %v succeeded without its work", w.Op, w.Names)
 	}

@@ -49,10 +49,13 @@ func (a *actor) holdFor(c *client, lock *etcdlock.Lock, p pause) {
 		}
 		a.log.Add(history.Event{Kind: history.Belief, Grant: g, Start: asked, Until: a.log.TimeOf(lock.ValidUntil())})
 	}, g)
-	a.releaseLock(lock)
+	if a.cfg.Simulated && a.rng.IntN(4) == 0 {
+		a.judge(g, lock.Cmp())
+	}
+	a.releaseLock(c, lock)
 }
 
-func (a *actor) releaseLock(lock *etcdlock.Lock) {
+func (a *actor) releaseLock(c *client, lock *etcdlock.Lock) {
 	ctx, cancel := a.context()
 	defer cancel()
 	a.finished = history.Grant(lock.Grant())
@@ -60,6 +63,7 @@ func (a *actor) releaseLock(lock *etcdlock.Lock) {
 	if a.call(ctx, history.OpRelease, a.finished).end(lock.Release(ctx)) && lost {
 		a.bugf("Release kept quiet about the loss of %v", a.finished)
 	}
+	c.events.released(a.finished)
 }
 
 // detach hands half of its grants on, to whichever worker takes them.
@@ -78,7 +82,7 @@ func (a *actor) detach(c *client, lock *etcdlock.Lock) {
 	call := a.call(context.Background(), history.OpDetach, g)
 	validUntil, err := lock.Detach()
 	if !call.end(err) {
-		a.releaseLock(lock)
+		a.releaseLock(c, lock)
 		return
 	}
 	if a.rng.IntN(2) == 0 {

@@ -52,14 +52,18 @@ func (a *actor) list(c *client) {
 
 // compare has etcd judge a grant by Client.Cmp.
 func (a *actor) compare(c *client, g history.Grant) {
-	ctx, cancel := a.context()
-	defer cancel()
 	if a.rng.IntN(8) == 0 {
 		g.Token = 0
 	}
+	a.judge(g, c.Cmp(g.Name, g.Token))
+}
+
+func (a *actor) judge(g history.Grant, held clientv3.Cmp) {
+	ctx, cancel := a.context()
+	defer cancel()
 	call := a.call(ctx, history.OpCmp, g)
 	get := clientv3.OpGet(observer.RecordKey(g.Name)) // without an operation, the read would not be linearizable
-	resp, err := a.cfg.Etcd.Txn(ctx).If(c.Cmp(g.Name, g.Token)).Then(get).Else(get).Commit()
+	resp, err := a.cfg.Etcd.Txn(ctx).If(held).Then(get).Else(get).Commit()
 	switch {
 	case err != nil: // etcd's own, of which the library promises nothing
 		err = fmt.Errorf("%w: %s", etcdlock.ErrUnavailable, err.Error())

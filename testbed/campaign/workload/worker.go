@@ -47,11 +47,15 @@ type Config struct {
 	Resource resource.Transport
 	// ShareLeases is the Client's. A run needs workers of both kinds.
 	ShareLeases bool
+	// RenewEvery and ClusterID are the Client's too.
+	RenewEvery time.Duration
+	ClusterID  uint64
 
 	Actors       int           // on the busy names: 4 by default
 	Tick         time.Duration // between the turns of each: 500 ms by default
 	Semaphore    bool          // half of the turns are a DoAny that waits out an outage
 	MayLackSpace bool          // etcd's quota may be full, so that is an error to expect
+	Simulated    bool          // it also uses OnEvent, Lock.Cmp, and minimum holds of up to two TTLs
 }
 
 // A Worker is one user of the library, with one Client at a time.
@@ -67,6 +71,7 @@ type Worker struct {
 type client struct {
 	*etcdlock.Client
 	granted atomic.Int64 // names, of the acquisitions that returned a lock or started their work
+	events  ledger
 }
 
 // New opens a Worker's Client.
@@ -104,15 +109,28 @@ func (w *Worker) Run(ctx context.Context) {
 }
 
 // Close closes the Client, after Run has returned.
-func (w *Worker) Close() { w.close(w.client.Load()) }
+func (w *Worker) Close() {
+	w.close(w.client.Load())
+	if w.cfg.Simulated {
+		for _, c := range w.clients {
+			w.checkEvents(c)
+		}
+	}
+}
 
 func (w *Worker) newClient() (*client, error) {
-	locks, err := etcdlock.New(w.cfg.Etcd,
-		etcdlock.Config{Holder: sharedHolder, TTL: w.cfg.TTL, ShareLeases: w.cfg.ShareLeases})
-	if err != nil {
+	c := &client{events: ledger{log: w.log, tallies: map[history.Grant]tally{}}}
+	cfg := etcdlock.Config{
+		Holder: sharedHolder, TTL: w.cfg.TTL, RenewEvery: w.cfg.RenewEvery,
+		ShareLeases: w.cfg.ShareLeases, ClusterID: w.cfg.ClusterID,
+	}
+	if w.cfg.Simulated {
+		cfg.OnEvent = c.events.onEvent
+	}
+	var err error
+	if c.Client, err = etcdlock.New(w.cfg.Etcd, cfg); err != nil {
 		return nil, err
 	}
-	c := &client{Client: locks}
 	w.clients = append(w.clients, c)
 	return c, nil
 }
@@ -127,6 +145,7 @@ func (w *Worker) replaceClients(ctx context.Context, rng *rand.Rand) {
 }
 
 func (w *Worker) close(c *client) {
+	c.events.close()
 	w.call(context.Background(), history.OpClose, history.Grant{}).end(c.Close())
 }
 

@@ -17,10 +17,10 @@ import (
 	"go.uber.org/zap"
 )
 
-const (
-	clusterID   = 0xc1
-	minLeaseTTL = 2
-)
+// ClusterID is in the header of every answer.
+const ClusterID = 0xc1
+
+const minLeaseTTL = 2
 
 var silent = zap.NewNop()
 
@@ -82,7 +82,7 @@ func (w recordedWrite) End() {
 func (m *member) header() *pb.ResponseHeader { return m.fill(&pb.ResponseHeader{}) }
 
 func (m *member) fill(h *pb.ResponseHeader) *pb.ResponseHeader {
-	h.ClusterId, h.MemberId = clusterID, uint64(m.index+1)
+	h.ClusterId, h.MemberId = ClusterID, uint64(m.index+1)
 	h.RaftTerm = locked(m.c, func() uint64 { return m.term })
 	if h.Revision == 0 {
 		h.Revision = m.store.Rev()

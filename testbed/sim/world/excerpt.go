@@ -1,6 +1,7 @@
 package world
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
 	"slices"
@@ -14,50 +15,58 @@ import (
 // What the detail of a failure may mention.
 var (
 	grantPattern = regexp.MustCompile(`([a-z]+-\d+)#(\d+)`)
-	namePattern  = regexp.MustCompile(`(lock|slow)-\d+`)
+	namePattern  = regexp.MustCompile(`(lock|slow|quiet)-\d+`)
 	timePattern  = regexp.MustCompile(`\b(?:at|by) (\d+\.\d{3})\b`)
 )
 
-// Excerpt returns the part of a history that bears on a failure: the faults, and the latest events of the record that
-// the failure mentions, of its name and of its lease.
+// Excerpt returns the part of a history that bears on a failure: the faults, and the latest events of the records that
+// the failure mentions, of their names and of their leases.
 func Excerpt(events []history.Event, failure string) []string {
 	const most = 30
-	name, lease, until := namePattern.FindString(failure), int64(0), events[len(events)-1].At
-	if m := grantPattern.FindStringSubmatch(failure); m != nil {
-		name = m[1]
-		for _, e := range events {
-			if e.Grant.Name == name && fmt.Sprint(int64(e.Grant.Token)) == m[2] {
-				if until = e.At; e.Kind == history.Put {
-					lease = e.Lease
-				}
-			}
-		}
-	}
-	if m := timePattern.FindStringSubmatch(failure); m != nil {
-		seconds, _ := strconv.ParseFloat(m[1], 64)
-		until = history.Time(seconds * float64(time.Second)).Add(time.Millisecond)
-	}
-
+	names, leases, until := mentioned(events, failure)
+	named := func(name string) bool { return slices.Contains(names, name) }
 	var faults, lines []string
 	calls := map[string]bool{}
-	var belief history.Event
+	believed := map[history.Grant]history.Time{}
 	for _, e := range events {
-		about := name != "" && (e.Grant.Name == name || slices.Contains(e.Names, name))
+		about := named(e.Grant.Name) || slices.ContainsFunc(e.Names, named)
 		if e.Kind == history.Call {
 			calls[e.ID] = about
 		}
+		last, repeated := believed[e.Grant]
 		switch {
 		case e.Kind == history.Fault && e.Start <= until:
 			faults = append(faults, Format(e))
 		case e.At > until, e.Kind == history.Write, e.Kind == history.Acked, e.Kind == history.Witnessed:
-		case e.Kind == history.Belief && about && e.Grant == belief.Grant && e.Until == belief.Until:
-		case about, calls[e.ID], lease != 0 && e.Lease == lease && e.Grant.Name == "":
+		case e.Kind == history.Belief && repeated && e.Until == last:
+		case about, calls[e.ID], leases[e.Lease] && e.Grant.Name == "":
 			if lines = append(lines, Format(e)); e.Kind == history.Belief {
-				belief = e
+				believed[e.Grant] = e.Until
 			}
 		}
 	}
 	return append(faults[max(0, len(faults)-most/3):], lines[max(0, len(lines)-most):]...)
+}
+
+// mentioned returns the names in a failure, the leases of its records, and its end: the latest time that it gives, or
+// else the last event of any of its records, or else that of the history.
+func mentioned(events []history.Event, failure string) (names []string, leases map[int64]bool, until history.Time) {
+	leases = map[int64]bool{}
+	var lastEvent history.Time
+	for _, m := range grantPattern.FindAllStringSubmatch(failure, -1) {
+		for _, e := range events {
+			if e.Grant.Name == m[1] && fmt.Sprint(int64(e.Grant.Token)) == m[2] {
+				if lastEvent = max(lastEvent, e.At); e.Kind == history.Put {
+					leases[e.Lease] = true
+				}
+			}
+		}
+	}
+	for _, m := range timePattern.FindAllStringSubmatch(failure, -1) {
+		seconds, _ := strconv.ParseFloat(m[1], 64)
+		until = max(until, history.Time(seconds*float64(time.Second)).Add(time.Millisecond))
+	}
+	return namePattern.FindAllString(failure, -1), leases, cmp.Or(until, lastEvent, events[len(events)-1].At)
 }
 
 // Format puts an event on one line, with times in seconds.

@@ -1,23 +1,28 @@
 package world
 
 import (
+	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"time"
+
+	"github.com/etcdlock/etcdlock/testbed/sim/model"
 )
 
 // A plan is what a seed fixes of a run, beside its faults.
 type plan struct {
-	seed      uint64
-	ttl       time.Duration
-	latency   time.Duration
-	shares    []bool        // for each worker, whether it sets ShareLeases
-	actors    int           // of each worker
-	tick      time.Duration // between an actor's turns
-	length    time.Duration // of the time under faults
-	lateness  time.Duration // the longest that a write may wait in a buffer
-	semaphore bool          // DoAny is most of the work
-	lapse     bool          // the idle Clients stay open until their leases have lapsed
+	seed       uint64
+	ttl        time.Duration
+	renewEvery time.Duration // or 0 for the default
+	clusterID  uint64        // or 0 for the Clients to learn it
+	latency    time.Duration
+	shares     []bool        // for each worker, whether it sets ShareLeases
+	actors     int           // of each worker
+	tick       time.Duration // between an actor's turns
+	length     time.Duration // of the time under faults
+	lateness   time.Duration // the longest that a write may wait in a buffer
+	semaphore  bool          // DoAny is most of the work
+	lapse      bool          // the idle Clients stay open until their leases have lapsed
 }
 
 func newPlan(seed uint64) plan {
@@ -37,12 +42,15 @@ func newPlan(seed uint64) plan {
 		p.lateness, p.lapse = 3*time.Minute, rng.IntN(10) == 0
 	}
 	p.semaphore = rng.IntN(3) == 0
+	p.renewEvery, p.clusterID = pick(rng, 0, 0, 0, p.ttl/5), pick[uint64](rng, 0, model.ClusterID)
 	return p
 }
 
+func (p plan) renewalPeriod() time.Duration { return cmp.Or(p.renewEvery, p.ttl/10*3) }
+
 func (p plan) String() string {
-	return fmt.Sprintf("TTL %v, latency up to %v, ShareLeases %v, writes up to %v late",
-		p.ttl, p.latency, p.shares, p.lateness)
+	return fmt.Sprintf("TTL %v, renewed every %v, latency up to %v, ShareLeases %v, writes up to %v late",
+		p.ttl, p.renewalPeriod(), p.latency, p.shares, p.lateness)
 }
 
 func pick[T any](rng *rand.Rand, choices ...T) T { return choices[rng.IntN(len(choices))] }

@@ -44,7 +44,8 @@ func (w *world) startWorker(shares bool) *worker {
 	k.etcd = must(clientv3.New(cfg))
 	k.Worker = must(workload.New(workload.Config{
 		Name: k.name, Seed: w.seed, TTL: w.ttl, Log: k.log, Etcd: k.etcd, ShareLeases: shares,
-		Actors: w.actors, Tick: w.tick, Semaphore: w.semaphore, MayLackSpace: true,
+		RenewEvery: w.renewEvery, ClusterID: w.clusterID,
+		Actors: w.actors, Tick: w.tick, Semaphore: w.semaphore, MayLackSpace: true, Simulated: true,
 		Resource: func(req resource.Request) (resource.Reply, error) {
 			k.awaitResume()
 			k.mu.Lock()

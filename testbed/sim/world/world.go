@@ -64,7 +64,7 @@ func Run(t *testing.T, seed uint64) Result {
 		synctest.Test(t, func(*testing.T) { w.run(&res) })
 	}()
 	res.Events = w.memory.Events()
-	res.Report = check.Run(res.Events, check.Config{TTL: w.ttl, Doubles: true})
+	res.Report = check.Run(res.Events, check.Config{TTL: w.ttl, RenewEvery: w.renewalPeriod(), Doubles: true, Exact: true})
 	failures := slices.Concat(res.Failures, w.findings.Failures)
 	res.Failures = nil
 	for _, f := range failures {

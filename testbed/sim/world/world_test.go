@@ -54,3 +54,19 @@ func TestExcerptKeepsWhatBearsOnTheFailure(t *testing.T) {
 		t.Errorf("got\n%s", strings.Join(got, "\n"))
 	}
 }
+
+func TestExcerptShowsEveryRecordOfAFailureToTheLatestEnd(t *testing.T) {
+	first, second := history.Grant{Name: "lock-1", Token: 5}, history.Grant{Name: "quiet-12", Token: 6}
+	events := []history.Event{
+		{At: 1, Kind: history.Put, Grant: first, Lease: 0xa},
+		{At: 2, Kind: history.Put, Grant: second, Lease: 0xb},
+		{At: 3, Kind: history.KeepAlive, Lease: 0xb},
+		{At: 4, Kind: history.Belief, Grant: second},
+		{At: 5, Kind: history.KeepAlive, Lease: 0xa},
+	}
+	for failure, want := range map[string]int{"DoAny took both lock-1#5 () and quiet-12#6 ()": 4, "quiet-12 is wrong": 2} {
+		if got := Excerpt(events, failure); len(got) != want {
+			t.Errorf("%s: want %d lines; got\n%s", failure, want, strings.Join(got, "\n"))
+		}
+	}
+}
