@@ -22,12 +22,13 @@ import (
 // sharedHolder is every worker's default identity: acquisitions must exclude each other even so.
 const sharedHolder = "anyone"
 
-// BusyNames returns the locks that change hands often. Faults aim at their holders only, so that some other holds last.
+// BusyNames returns the locks that change hands often. Most faults aim at their holders, so that some other holds last.
 func BusyNames() []string { return numbered("lock-", 8) }
 
 func quietNames() []string { return numbered("quiet-", 24) }
 
-func slowNames() []string { return numbered("slow-", 3) }
+// SlowNames returns the locks that are held for several TTLs at a time.
+func SlowNames() []string { return numbered("slow-", 3) }
 
 func numbered(prefix string, n int) []string {
 	names := make([]string, n)
@@ -95,10 +96,10 @@ func (w *Worker) Run(ctx context.Context) {
 	for i := range actors {
 		work.Go(func() { (&actor{Worker: w, rng: rng(i), names: BusyNames()}).run(ctx, start) })
 	}
-	work.Go(func() { (&actor{Worker: w, rng: rng(actors), names: slowNames()}).stay(ctx) })
+	work.Go(func() { (&actor{Worker: w, rng: rng(actors), names: SlowNames()}).stay(ctx) })
 	work.Go(func() { w.replaceClients(ctx, rng(actors+1)) })
 	work.Go(func() {
-		(&actor{Worker: w, rng: rng(actors + 2), names: append(BusyNames(), slowNames()...)}).follow(ctx)
+		(&actor{Worker: w, rng: rng(actors + 2), names: append(BusyNames(), SlowNames()...)}).follow(ctx)
 	})
 	work.Wait()
 	for _, c := range w.clients {

@@ -123,11 +123,11 @@ func (in injection) setMembers(state model.State, members ...int) string {
 	return target
 }
 
-// holder waits a moment for somebody to be between a read and a write of a busy name.
-func (in injection) holder() (resource.Reader, bool) {
+// holder waits a moment for somebody to be between a read and a write of one of the names.
+func (in injection) holder(names []string) (resource.Reader, bool) {
 	choice := in.rng.IntN(1 << 20)
 	for range 25 {
-		if readers := in.resource.Readers(workload.BusyNames()); len(readers) > 0 {
+		if readers := in.resource.Readers(names); len(readers) > 0 {
 			return readers[choice%len(readers)], true
 		}
 		time.Sleep(in.ttl / 100)
@@ -140,7 +140,7 @@ func (in injection) victim() (slot int, k *worker) {
 	slot = in.rng.IntN(len(in.shares))
 	var holder resource.Reader
 	if in.rng.IntN(2) == 0 {
-		holder, _ = in.holder()
+		holder, _ = in.holder(workload.BusyNames())
 	}
 	in.mu.Lock()
 	defer in.mu.Unlock()
@@ -224,9 +224,10 @@ func (in injection) operate(target string, request func(context.Context) (hit bo
 	return target
 }
 
-// deleteRecord names its victim by token beforehand, so that it excuses the end of no other record.
+// deleteRecord names its victim by token beforehand, so that it excuses the end of no other record. Half of them are
+// long holds, which leave time to see whether the holder is told.
 func (in injection) deleteRecord() string {
-	holder, ok := in.holder()
+	holder, ok := in.holder(pick(in.rng, workload.BusyNames(), workload.SlowNames()))
 	if !ok {
 		return ""
 	}

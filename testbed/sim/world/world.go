@@ -125,7 +125,9 @@ func (w *world) settle() {
 	for w.cluster.Buffered() > 0 && time.Since(healedAt) < w.lateness {
 		time.Sleep(w.ttl / 10)
 	}
-	w.expect(patience, w.ttl/2, func(ctx context.Context) error { return observer.Records(ctx, w.operator) })
+	// Only a sweep finds what a late copy has just put, and a lease may go unswept for as long as it has been idle.
+	sweep := min(time.Duration(w.log.Now()), 30*w.ttl)
+	w.expect(patience+sweep, w.ttl/2, func(ctx context.Context) error { return observer.Records(ctx, w.operator) })
 	if w.lapse {
 		w.expect(20*time.Minute, time.Minute, w.empty)
 	}
