@@ -14,8 +14,8 @@ import (
 )
 
 // A follower forwards a stream's keepalives to the leader one at a time, and each of these locks has a lease of its own.
+// It runs alone, since on a busy machine the relays add several times the delay that is asked for.
 func TestDistantFollowersCostNoLock(t *testing.T) {
-	t.Parallel()
 	onNewestVersion(t, cluster.Config{Partitionable: true}, func(b *bed) {
 		leader, cfg := b.leader(), b.config()
 		cfg.Endpoints = slices.Delete(cfg.Endpoints, leader, leader+1)

@@ -24,7 +24,9 @@ func backUpWorkAndRestore(b *bed, flags ...string) restored {
 	if !*printFigures {
 		cfg.RenewEvery = time.Second // Sweeps are counted in renewals, and so come sooner.
 	}
-	r := restored{locks: b.reconnecting(cfg), fence: new(etcdlock.Fence)}
+	link, err := b.cluster.Link()
+	b.must(err)
+	r := restored{locks: b.locksOn(b.connect(recommended(link.ClientConfig())), cfg), fence: new(etcdlock.Fence)}
 	revived := b.acquire(r.locks, "revived")
 	r.revived = revived.Grant()
 	b.must(b.cluster.WaitReady(b.ctx)) // a linearizable read on each member: any of them may serve the backup
@@ -38,6 +40,8 @@ func backUpWorkAndRestore(b *bed, flags ...string) restored {
 	b.must(r.fence.Do(r.vanished.Token(), nothing))
 	time.Sleep(200 * time.Millisecond) // its watch begins
 
+	link.Cut() // or the Client may sweep the revived record before it has been seen
+	defer link.Heal()
 	b.must(b.cluster.Restore(b.ctx, snapshot, flags...))
 	record, err := b.locks().Inspect(b.ctx, "revived")
 	if err != nil || record.Grant != r.revived {
