@@ -103,8 +103,9 @@ type Config struct {
 	PictureDir string        // where a name that is not linearizable is drawn, if anywhere
 	// Doubles is set if etcd may apply a request twice that a worker sent once. Only a sweep finds such a record.
 	Doubles bool
-	// Exact is set if time is fake, and the workers write down each Loss. The rules that this adds need RenewEvery.
-	Exact      bool
+	// Exact is set if time is fake, and the workers write down each Loss.
+	Exact bool
+	// RenewEvery is the workers' renewal period. It is needed with Exact, or if etcd's quota may be full.
 	RenewEvery time.Duration
 }
 

@@ -531,3 +531,21 @@ func TestCheckerTimeoutIsNoPass(t *testing.T) {
 		t.Fatalf("no timeout among %s", got)
 	}
 }
+
+func TestFullQuotaGivesAStrayOneRenewalPeriodMore(t *testing.T) {
+	const noSpace = "etcdserver: mvcc: database space exceeded"
+	for _, tt := range []struct {
+		refusal string
+		renewed int
+		broken  bool
+	}{{noSpace, 5700, false}, {noSpace, 5900, true}, {"etcdserver: no leader", 5700, true}} {
+		var s story
+		s.stray()
+		s.add(320, history.Event{Kind: history.FailedTxn, Detail: tt.refusal})
+		s.keepAlive(tt.renewed, second.Token)
+		r := s.check(Config{TTL: 10 * time.Second, RenewEvery: 3 * time.Second})
+		if slices.ContainsFunc(r.Failures, func(f Failure) bool { return f.Rule == Orphans }) != tt.broken {
+			t.Errorf("%+v: got %v", tt, r.Failures)
+		}
+	}
+}

@@ -2,7 +2,10 @@ package check
 
 import (
 	"slices"
+	"strings"
 	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/etcdlock/etcdlock/testbed/campaign/history"
 )
@@ -46,13 +49,25 @@ func checkOrphans(f *facts, cfg Config, r *Report) {
 			}
 			overdue := func(t history.Time) bool { return f.ran(e.Process, since, t) > running }
 			if overdue(e.At) && f.ran(e.Process, f.lastUse(rec.lease, overdue), e.At) > renewalGrace ||
-				f.longestCalm(e.Process, since, e.At) > calm {
+				f.longestCalm(e.Process, since, e.At) > calm+f.quotaPause(e, since, cfg) {
 				r.Failf(Orphans, "%s renewed %v at %v, which had been there for nobody since %v",
 					e.Process, rec.Grant, e.At, since)
 				break
 			}
 		}
 	}
+}
+
+// quotaPause returns the renewal period if a full quota refused a write of a keepalive's worker, from a TTL before since.
+// The guard cannot be raised then, and a clean-up that is refused for good tries only once in each period.
+func (f *facts) quotaPause(keepalive history.Event, since history.Time, cfg Config) time.Duration {
+	for _, e := range f.byKind[history.FailedTxn] {
+		if e.Process == keepalive.Process && e.At >= since.Add(-cfg.TTL) && e.At <= keepalive.At &&
+			strings.Contains(e.Detail, rpctypes.ErrNoSpace.Error()) {
+			return cfg.RenewEvery
+		}
+	}
+	return 0
 }
 
 // askedFor reports whether a keepalive was sent during a Client.Renew of a record on its lease. That works on any record
