@@ -76,16 +76,19 @@ func (p *Pool) newLease(id clientv3.LeaseID, term Term) *lease {
 	return l
 }
 
-// check ends the lease if it is past its deadline, and says why it was lost, if it was.
+// check ends the lease if it is past its deadline, and says why it can no longer be trusted, if so. That holds for one whose
+// renewals have stopped too: its holders may not have heard of that yet.
 func (l *lease) check() error {
-	if now := time.Now(); l.ctx.Err() == nil && l.term.Load().Over(now) {
-		why := fmt.Sprintf("no renewal succeeded for %v", elapsed(l.term.Load().From, now).Round(time.Millisecond))
-		if l.failure != nil {
-			why += ": " + l.failure.Error()
-		}
-		l.lose(lossError(why))
+	now, term := time.Now(), l.term.Load()
+	if l.err != nil || !term.Over(now) {
+		return l.err
 	}
-	return l.err
+	why := fmt.Sprintf("no renewal succeeded for %v", elapsed(term.From, now).Round(time.Millisecond))
+	if l.failure != nil {
+		why += ": " + l.failure.Error()
+	}
+	l.lose(lossError(why))
+	return lossError(why)
 }
 
 // A lossError is text alone, so that a loss matches none of the failures that led to it.

@@ -348,3 +348,18 @@ func TestHoldAfterASuspendRenewsAtOnce(t *testing.T) {
 		f.wantTime("held", 0, hedgeDelay)
 	})
 }
+
+// A process can pause between the end of its Client's life and the end of its locks.
+func TestTermRunsOutAfterThePoolHasClosedToo(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		l := f.hold(f.reserve("/p/a", false))
+		f.close()
+		if _, err := l.Term(); err != nil {
+			t.Fatal(err)
+		}
+		f.until(9 * time.Second)
+		if _, err := l.Term(); err == nil {
+			t.Fatal("the lease is trusted at its deadline")
+		}
+	})
+}
