@@ -549,3 +549,20 @@ func TestFullQuotaGivesAStrayOneRenewalPeriodMore(t *testing.T) {
 		}
 	}
 }
+
+func TestKeepAliveThatWasHeldUpCountsFromWhenItWasDue(t *testing.T) {
+	for _, tt := range []struct {
+		promised, renewed int
+		broken            bool
+	}{{3000, 5000, false}, {3300, 5000, true}, {3000, 8900, true}} {
+		var s story
+		s.stray()
+		s.trouble(900, 9000)
+		s.promise(tt.promised, tt.promised+10, second, 0)
+		s.keepAlive(tt.renewed, second.Token)
+		r := s.check(Config{TTL: ttl, RenewEvery: 600 * time.Millisecond})
+		if slices.ContainsFunc(r.Failures, func(f Failure) bool { return f.Rule == Orphans }) != tt.broken {
+			t.Errorf("%+v: got %v", tt, r.Failures)
+		}
+	}
+}

@@ -13,6 +13,8 @@ import (
 const (
 	// renewalGrace is how long a running worker may take to send a keepalive that it had decided on.
 	renewalGrace = time.Second
+	// retriedFor is how long the library goes on with one request that gets no answer.
+	retriedFor = 5 * time.Second
 	// A lease in use is swept every sweepTTLs, and an idle one ever less often, down to once in idleSweepTTLs.
 	sweepTTLs, idleSweepTTLs = 3, 30
 )
@@ -48,7 +50,8 @@ func checkOrphans(f *facts, cfg Config, r *Report) {
 				continue
 			}
 			overdue := func(t history.Time) bool { return f.ran(e.Process, since, t) > running }
-			if overdue(e.At) && f.ran(e.Process, f.lastUse(rec.lease, overdue), e.At) > renewalGrace ||
+			decided := f.decidedAt(e, cfg)
+			if overdue(decided) && f.ran(e.Process, f.lastUse(rec.lease, overdue), decided) > renewalGrace ||
 				f.longestCalm(e.Process, since, e.At) > calm+f.quotaPause(e, since, cfg) {
 				r.Failf(Orphans, "%s renewed %v at %v, which had been there for nobody since %v",
 					e.Process, rec.Grant, e.At, since)
@@ -56,6 +59,21 @@ func checkOrphans(f *facts, cfg Config, r *Report) {
 			}
 		}
 	}
+}
+
+// decidedAt returns when a keepalive was due, if the renewal period is known. One that a cut link holds up is sent
+// with the rest of its batch, even if its lease has been let go meanwhile.
+func (f *facts) decidedAt(keepalive history.Event, cfg Config) history.Time {
+	if cfg.RenewEvery == 0 {
+		return keepalive.At
+	}
+	due := keepalive.At.Add(-retriedFor)
+	for _, e := range f.byLease[keepalive.Lease] {
+		if e.Kind == history.Promise && e.At <= keepalive.At {
+			due = max(due, e.Start.Add(cfg.RenewEvery))
+		}
+	}
+	return min(due, keepalive.At)
 }
 
 // quotaPause returns the renewal period if a full quota refused a write of a keepalive's worker, from a TTL before since.
