@@ -5,10 +5,12 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/etcdlock/etcdlock/internal/faketime"
 )
 
 func TestSlowOnEventGetsEventsInOrderAndIsToldWhatItMissed(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		const kept = 1 + 65536 // One is in hand.
 		gate, delivered, last := make(chan struct{}), 0, Event{}
 		q := eventQueue{deliver: func(e Event) {
@@ -34,7 +36,7 @@ func TestSlowOnEventGetsEventsInOrderAndIsToldWhatItMissed(t *testing.T) {
 }
 
 func TestCloseGivesQueuedEventsASecondAndTakesNoMore(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		var delivered atomic.Int64
 		q := eventQueue{deliver: func(Event) { time.Sleep(300 * time.Millisecond); delivered.Add(1) }}
 		for range 10 {
@@ -51,7 +53,7 @@ func TestCloseGivesQueuedEventsASecondAndTakesNoMore(t *testing.T) {
 }
 
 func TestOnEventThatClosesCannotHangCloseForOverFiveSeconds(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		var q eventQueue
 		began, closed := time.Now(), make(chan struct{})
 		q.deliver = func(Event) { q.close(); close(closed) }

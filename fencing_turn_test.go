@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/internal/faketime"
 )
 
 // Fence was released as a comparable type.
@@ -41,7 +42,7 @@ func TestCallerWhoHasLeftNeitherRunsNorRaisesTheMark(t *testing.T) {
 }
 
 func TestCallersStopWaitingForTheFenceWhenTheyLeave(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		var fence etcdlock.Fence
 		start := time.Now()
 		occupy(t, &fence, 5, time.Minute)
@@ -57,7 +58,7 @@ func TestCallersStopWaitingForTheFenceWhenTheyLeave(t *testing.T) {
 }
 
 func TestCallerWhoLeavesAsItsTurnComesDoesNotRun(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		var fence etcdlock.Fence
 		ctx, cancel := context.WithCancel(t.Context())
 		result := make(chan error)
@@ -77,7 +78,7 @@ type unsignalled struct{ context.Context }
 func (unsignalled) Done() <-chan struct{} { return nil }
 
 func TestNewHolderWaitsOnlyForTheAccessThatIsRunning(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		var fence etcdlock.Fence
 		start := time.Now()
 		occupy(t, &fence, 5, time.Minute)
@@ -105,7 +106,7 @@ func TestNewHolderWaitsOnlyForTheAccessThatIsRunning(t *testing.T) {
 func TestOneFenceServesSeveralBubbles(t *testing.T) {
 	var fence etcdlock.Fence
 	for range 2 {
-		synctest.Test(t, func(t *testing.T) { noError(t, fence.Do(5, emptyAccess)) })
+		faketime.Test(t, func(t *testing.T) { noError(t, fence.Do(5, emptyAccess)) })
 	}
 	noError(t, fence.Do(5, emptyAccess))
 }
@@ -162,7 +163,7 @@ func TestCallerWhoLeavesDuringTheSaveDoesNotRun(t *testing.T) {
 }
 
 func TestMarkRaisedByACallerWhoLeftIsSavedBeforeItsAccess(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		var saved etcdlock.Token
 		fence := etcdlock.NewFence(5, func(token etcdlock.Token) error { saved = token; return nil })
 		occupy(t, fence, 5, time.Minute)
@@ -174,7 +175,7 @@ func TestMarkRaisedByACallerWhoLeftIsSavedBeforeItsAccess(t *testing.T) {
 }
 
 func TestEveryAccessRunsUnderItsOwnSavedToken(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		var saved etcdlock.Token // the fence is the only guard of these
 		var saves, accesses int
 		fence := etcdlock.NewFence(0, func(token etcdlock.Token) error {

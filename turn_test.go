@@ -87,11 +87,12 @@ func TestWaiterPollsWithReadsWhichCostNoRaftEntry(t *testing.T) {
 		r.put(r.key("y"), "rival")
 		later(func() error { return take(t.Context(), r.Client, noWork) })
 		r.awaitEvents(etcdlock.EventRefused, 1)
-		writes, reads := r.sent("Txn", "Nested"), r.sent("Read")
-		eventually(t, "five polls", func() bool { return r.sent("Read") >= reads+5 })
-		if r.sent("Raise") == 0 { // Otherwise a pause had the first grant hedged, and deletes have followed it.
-			equal(t, "the writes", r.sent("Txn", "Nested"), writes)
-		}
+		// A pause can have the first grant hedged. Its copy and the deletes that follow it may come among the first polls.
+		eventually(t, "five polls in a row without a write", func() bool {
+			writes, reads := r.sent("Txn", "Nested"), r.sent("Read")
+			eventually(t, "five polls", func() bool { return r.sent("Read") >= reads+5 })
+			return r.sent("Txn", "Nested") == writes
+		})
 		equal(t, "the refusals reported", len(r.reported(etcdlock.EventRefused)), 1)
 	})
 }

@@ -25,6 +25,7 @@ import (
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/grpcfence"
+	"github.com/etcdlock/etcdlock/internal/faketime"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -300,7 +301,7 @@ func TestFailedSaveIsUnavailable(t *testing.T) {
 }
 
 func TestCallsThatTimeOutLeaveTheBacklog(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		var ran, left atomic.Int64
 		guard := guardedBy(new(etcdlock.Fence))
 		call := serve(t, func(ctx context.Context, req any, i *grpc.UnaryServerInfo, h grpc.UnaryHandler) (any, error) {

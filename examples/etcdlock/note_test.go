@@ -41,14 +41,24 @@ func TestASecretInPlaceOfTheProgramNeverReachesEtcd(t *testing.T) {
 
 func TestSinceCountsFromTheGrantAndNotFromTheWait(t *testing.T) {
 	t.Parallel()
-	name := unique("since")
-	first := rival(t, name)
-	p := start(t, cluster.Endpoints(), "acquire", "--holder", "second", "--note", "next", "--ttl", "1m", "--verbose", name)
+	var replies atomic.Int64
+	server := etcdtest.New(t, editReplies(func(_, reply any, err error) (any, error) {
+		replies.Add(1)
+		return reply, err
+	}))
+	client, err := etcdlock.New(server.Client(), etcdlock.Config{TTL: time.Minute})
+	check(t, err)
+	defer client.Close()
+	first, err := client.Acquire(patiently(t), "x")
+	check(t, err)
+	p := start(t, server.Endpoints(), "acquire", "--holder", "second", "--note", "next", "--ttl", "1m", "--verbose", "x")
 	eventually(t, "the wait", func() bool { return strings.Contains(p.stderr(), "waiting for") })
-	waiting := time.Now()
+	waiting, before := time.Now(), replies.Load()
+	// Since is when the winning attempt was made, so one that is under way now must not be the one to win.
+	eventually(t, "later attempts", func() bool { return replies.Load() >= before+5 })
 	check(t, first.Release(patiently(t)))
 	p.line()
-	record, err := newClient(t).Inspect(patiently(t), name)
+	record, err := client.Inspect(patiently(t), "x")
 	if check(t, err); record.Note != "next" || record.Since.Before(waiting) {
 		t.Errorf("got %+v; want the note, and a time after %v", record, waiting)
 	}

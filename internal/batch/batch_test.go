@@ -14,6 +14,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/etcdlock/etcdlock/internal/batch"
+	"github.com/etcdlock/etcdlock/internal/faketime"
 	"github.com/etcdlock/etcdlock/internal/hedge"
 	"github.com/etcdlock/etcdlock/internal/task"
 )
@@ -38,7 +39,7 @@ type fixture struct {
 
 func onFakeTime(t *testing.T, test func(*testing.T, *fixture)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		f := &fixture{t: t, began: time.Now(), script: each(roundTrip)}
 		f.Hedger = &hedge.Hedger{Delay: delay, Tasks: new(task.Group), Probe: func(context.Context) error { return nil }}
 		f.Send, f.Slots, f.Worth = f.send, 1, 16

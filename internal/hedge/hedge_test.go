@@ -7,12 +7,12 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/metadata"
 
+	"github.com/etcdlock/etcdlock/internal/faketime"
 	"github.com/etcdlock/etcdlock/internal/hedge"
 	"github.com/etcdlock/etcdlock/internal/task"
 )
@@ -31,7 +31,7 @@ type fixture struct {
 func onFakeTime(t *testing.T, probeTakes time.Duration, test func(*testing.T, *fixture)) {
 	t.Helper()
 	for range 20 {
-		synctest.Test(t, func(t *testing.T) {
+		faketime.Test(t, func(t *testing.T) {
 			f := &fixture{t: t, began: time.Now()}
 			f.Delay, f.Tasks = delay, new(task.Group)
 			f.Probe = func(ctx context.Context) error {

@@ -15,6 +15,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/etcdlock/etcdlock/internal/faketime"
 	"github.com/etcdlock/etcdlock/internal/hedge"
 	"github.com/etcdlock/etcdlock/internal/store"
 	"github.com/etcdlock/etcdlock/internal/task"
@@ -80,7 +81,7 @@ type fixture struct {
 
 func onFakeTime(t *testing.T, test func(*testing.T, *fixture)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		life, end := context.WithCancel(context.Background())
 		f, tasks := &fixture{t: t, began: time.Now(), requests: map[string][]request{}}, new(task.Group)
 		f.pool = NewPool(Config{

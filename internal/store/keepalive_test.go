@@ -10,7 +10,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -20,6 +19,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/test/bufconn"
 
+	"github.com/etcdlock/etcdlock/internal/faketime"
 	"github.com/etcdlock/etcdlock/internal/hedge"
 	"github.com/etcdlock/etcdlock/internal/store"
 	"github.com/etcdlock/etcdlock/internal/task"
@@ -72,7 +72,7 @@ func (s *server) LeaseKeepAlive(rpc pb.Lease_LeaseKeepAliveServer) error {
 
 func onFakeTime(t *testing.T, s *server, test func(*testing.T, *store.Store)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		listener, rpcs := bufconn.Listen(1<<20), grpc.NewServer()
 		pb.RegisterKVServer(rpcs, s)
 		pb.RegisterLeaseServer(rpcs, s)

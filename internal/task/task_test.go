@@ -3,14 +3,14 @@ package task_test
 import (
 	"context"
 	"testing"
-	"testing/synctest"
 	"time"
 
+	"github.com/etcdlock/etcdlock/internal/faketime"
 	"github.com/etcdlock/etcdlock/internal/task"
 )
 
 func TestWaitOutlastsTasksThatStartDuringItAndCanBeRepeated(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		var g task.Group
 		g.Wait()
 		for range 2 {
@@ -28,7 +28,7 @@ func TestWaitOutlastsTasksThatStartDuringItAndCanBeRepeated(t *testing.T) {
 }
 
 func TestBackoffDoublesUpToItsLimitAndNeverStops(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		pauses := task.Backoff(10*time.Millisecond, time.Second)
 		for i := range 20 {
 			want := min(10*time.Millisecond<<i, time.Second)
@@ -52,7 +52,7 @@ func TestJitterSpansHalfToOneAndAHalf(t *testing.T) {
 }
 
 func TestPausesEndWithTheirTimeOrTheirContext(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), 3500*time.Millisecond)
 		defer cancel()
 		began, done := time.Now(), make(chan struct{})

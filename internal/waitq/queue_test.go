@@ -11,6 +11,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	"github.com/etcdlock/etcdlock/internal/faketime"
 	"github.com/etcdlock/etcdlock/internal/waitq"
 	"github.com/etcdlock/etcdlock/internal/watch"
 )
@@ -33,7 +34,7 @@ type fixture struct {
 
 func onFakeTime(t *testing.T, test func(*testing.T, *fixture)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		f := &fixture{t: t, watched: map[string]func(watch.Event){}}
 		f.Rival = func(lease int64) int32 { return int32(lease) }
 		f.Subscribe = func(key string, after int64, notify func(watch.Event)) func() {

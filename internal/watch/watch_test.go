@@ -16,6 +16,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/metadata"
 
+	"github.com/etcdlock/etcdlock/internal/faketime"
 	"github.com/etcdlock/etcdlock/internal/task"
 	"github.com/etcdlock/etcdlock/internal/watch"
 )
@@ -45,7 +46,7 @@ type fixture struct {
 
 func onFakeTime(t *testing.T, test func(*testing.T, *fixture)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
 		life, end := context.WithCancel(context.Background())
 		f, tasks := &fixture{t: t, open: map[string]chan clientv3.WatchResponse{}, heard: map[string][]string{}}, new(task.Group)
 		f.etcd = &clientv3.Client{Watcher: f}
