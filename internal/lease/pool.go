@@ -74,6 +74,7 @@ type Pool struct {
 	sharers, loners list.List // of *waiter, in order; none could be served now
 	servedAt        time.Time
 	creating        int
+	resting         int                // slow lease grants that still count against maxCreating
 	unanswered      []clientv3.LeaseID // of lease grants that failed, and may yet be applied
 	failure         error              // of the latest lease grant
 
@@ -189,7 +190,7 @@ func (p *Pool) place(keys []string, share bool) *Reservation {
 
 // doublesUp reports whether those who may share must: there are enough shared leases, or etcd is giving no more.
 func (p *Pool) doublesUp() bool {
-	return len(p.shared) == maxShared || len(p.shared) > 0 && len(p.idle) == 0 && (p.overdue > 0 || p.failure != nil)
+	return len(p.shared) == maxShared || len(p.shared) > 0 && len(p.idle) == 0 && (p.overdue+p.resting > 0 || p.failure != nil)
 }
 
 // dispatch serves the waiters that can be served.

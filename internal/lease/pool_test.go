@@ -123,14 +123,14 @@ func TestHeldLeaseIsNeverTrimmed(t *testing.T) {
 
 func TestBurstIsServedInTurnByFourLeaseGrantsAtATime(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
-		f.follow(script{"grant": always(answer{after: time.Second})})
-		f.burst(40, false, func(i int, _ *Reservation, err error) {
-			if want := time.Duration(i/4+1) * time.Second; err != nil || f.now() != want {
+		f.follow(script{"grant": always(answer{after: slowGrant})})
+		f.burst(80, false, func(i int, _ *Reservation, err error) {
+			if want := time.Duration(i/4+1) * slowGrant; err != nil || f.now() != want {
 				t.Errorf("caller %d was served at %v, not %v: %v", i, f.now(), want, err)
 			}
 		})
-		if ids := leasesOf(f.wantSent("grant", 40)); len(ids) != 40 {
-			t.Fatalf("%d leases for 40 locks that do not share", len(ids))
+		if ids := leasesOf(f.wantSent("grant", 80)); len(ids) != 80 {
+			t.Fatalf("%d leases for 80 locks that do not share", len(ids))
 		}
 	})
 }
@@ -203,6 +203,55 @@ func TestNewcomersFailRatherThanHoldersWhileRenewalsAreBehind(t *testing.T) {
 		f.follow(nil)
 		f.reserve("/p/b", false)
 		f.wantTime("served", 8*time.Second, 8*time.Second+2*hedgeDelay)
+	})
+}
+
+func TestLargePoolGrowsSlowlyWhileEtcdIsSlowAndFailsNobody(t *testing.T) {
+	const quick, slow = 400 * time.Millisecond, 600 * time.Millisecond
+	for name, c := range map[string]struct {
+		callers     int
+		grant, want time.Duration
+	}{
+		"quick enough": {20, quick, 5 * quick},
+		"few leases":   {12, slow, 3 * slow},
+		"slow":         {20, slow, 5*slow + 2*3*time.Second},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onFakeTime(t, func(t *testing.T, f *fixture) {
+				f.follow(script{"grant": always(answer{after: c.grant})})
+				f.burst(c.callers, false, func(_ int, _ *Reservation, err error) {
+					if err != nil {
+						t.Error(err)
+					}
+				})
+				f.wantTime("all served", c.want, c.want)
+			})
+		})
+	}
+}
+
+func TestLoneCallerOnASlowLinkIsNotHeldBack(t *testing.T) {
+	onFakeTime(t, func(_ *testing.T, f *fixture) {
+		const trip = 600 * time.Millisecond
+		f.follow(script{"grant": always(answer{after: trip}), "put": always(answer{after: trip})})
+		for range 20 {
+			f.hold(f.reserve("/p/a", false))
+		}
+		f.wantTime("all served", 40*trip, 40*trip)
+	})
+}
+
+func TestSharersDoubleUpWhileEtcdIsSlow(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.follow(script{"grant": always(answer{after: time.Second})})
+		first := f.reserve("/p/a", true)
+		for range 8 {
+			f.reserve("/p/b", false)
+		}
+		if f.reserve("/p/c", true).ID() != first.ID() {
+			t.Fatal("a sharer got a new lease")
+		}
+		f.wantTime("served", 9*time.Second, 9*time.Second)
 	})
 }
 

@@ -17,6 +17,9 @@ import (
 const (
 	// maxCreating bounds the lease grants under way. In a burst most callers are then served by leases that come back.
 	maxCreating = 4
+	// In a Pool with more than fewLeases, one that took over slowGrant keeps its place among those for restAfter more. That
+	// is well under hedge.Timeout, after which a queue that has not moved gives up.
+	fewLeases, slowGrant, restAfter = 8, 500 * time.Millisecond, 3 * time.Second
 	// One idle lease is let go each trimEvery, and the last after idleLife. Too many for that go faster, up to one each
 	// fastestTrim.
 	trimEvery, idleLife, fastestTrim = 30 * time.Second, 10 * time.Minute, 100 * time.Millisecond
@@ -26,7 +29,7 @@ const (
 // cannot carry more leases fails the newcomers rather than the holders. The caller holds p.mu.
 func (p *Pool) grow() {
 	wanted := p.loners.Len() + min(p.sharers.Len(), maxShared-len(p.shared))
-	for ; p.creating < min(wanted, maxCreating) && p.overdue == 0 && p.cfg.Life.Err() == nil; p.creating++ {
+	for ; p.creating < min(wanted, maxCreating-p.resting) && p.overdue == 0 && p.cfg.Life.Err() == nil; p.creating++ {
 		id := p.newID()
 		if n := len(p.unanswered); n > 0 { // However long the outage, its retries leave no leases behind to lapse.
 			id, p.unanswered = p.unanswered[n-1], p.unanswered[:n-1]
@@ -36,6 +39,7 @@ func (p *Pool) grow() {
 }
 
 func (p *Pool) create(id clientv3.LeaseID) {
+	began := time.Now()
 	term, err := p.grant(p.cfg.Life, id)
 	if unavailable(err) {
 		task.Sleep(p.cfg.Life, task.Jitter(p.cfg.Hedger.Delay/10))
@@ -44,6 +48,10 @@ func (p *Pool) create(id clientv3.LeaseID) {
 	defer p.mu.Unlock()
 	p.creating--
 	if p.failure = nil; err == nil {
+		if len(p.leases) >= fewLeases && time.Since(began) > slowGrant {
+			p.resting++
+			p.cfg.Tasks.Go(p.rest)
+		}
 		p.file(p.newLease(id, term))
 		return
 	}
@@ -56,6 +64,16 @@ func (p *Pool) create(id clientv3.LeaseID) {
 	} else {
 		p.refuse(err)
 	}
+}
+
+// rest slows the Pool's growth when etcd is slow. Calls then pile up, and with a lease for each, their renewals would keep
+// etcd slow until the holders' ran out.
+func (p *Pool) rest() {
+	task.Sleep(p.cfg.Life, restAfter)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.resting--
+	p.grow()
 }
 
 func (p *Pool) grant(ctx context.Context, id clientv3.LeaseID) (Term, error) {
