@@ -54,6 +54,13 @@ func (s *story) trouble(from, to int) {
 	s.add(to, history.Event{Kind: history.Trouble, Start: ms(from)})
 }
 
+// hang has an acquire ask for g on a lease, and never return.
+func (s *story) hang(at int, g history.Grant, lease etcdlock.Token) {
+	g.Token = 0
+	s.add(at, history.Event{Kind: history.Call, ID: fmt.Sprint(len(s.events)), Op: history.OpAcquire, Grant: g})
+	s.add(at+250, history.Event{Kind: history.Waiting, Start: ms(at), Grant: g, Lease: int64(lease)})
+}
+
 // observe has an Observe of x yield the grants, one every 10 ms from 1000 on.
 func (s *story) observe(from, to int, grants ...history.Grant) {
 	id := fmt.Sprint(len(s.events))
@@ -341,6 +348,16 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 		"a stray that cannot be deleted from under a lock passes": {then: func(s *story) {
 			s.strand()
 			s.release(4000, first)
+		}},
+		"a stray that is renewed for a request that is in flight at a kill passes": {then: func(s *story) {
+			s.strand()
+			s.release(200, first)
+			s.hang(2000, other, first.Token)
+		}},
+		"a stray that is renewed while a request on another lease is in flight": {broken: []Rule{Orphans}, then: func(s *story) {
+			s.strand()
+			s.release(200, first)
+			s.hang(2000, other, other.Token)
 		}},
 		"a stray that is renewed for a lock that came after its time": {broken: []Rule{Orphans}, then: func(s *story) {
 			s.strand()

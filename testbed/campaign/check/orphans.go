@@ -115,7 +115,8 @@ func (f *facts) sweepDelay(rec *record, ttl time.Duration) time.Duration {
 func (f *facts) lastUse(lease int64, late func(history.Time) bool) (last history.Time) {
 	for _, c := range f.calls {
 		asked := func(e history.Event) bool {
-			return e.Kind == history.Attempt && e.Process == c.Process && e.Grant == c.Grant && c.At <= e.At && e.Start <= c.ret.At
+			return (e.Kind == history.Attempt || e.Kind == history.Waiting) &&
+				e.Process == c.Process && e.Grant == c.Grant && c.At <= e.At && e.Start <= c.ret.At
 		}
 		if !c.Op.Acquires() || late(c.At) {
 			continue

@@ -35,7 +35,7 @@ const (
 	FailedTxn Kind = "failed-txn" // a transaction sent at Start got an error, so its outcome may be unknown
 	Resent    Kind = "resent"     // the etcd client hides that error from the library, and sends the transaction again
 	Attempt   Kind = "attempt"    // one sent at Start would put Grant on Lease; it got Revision, or its Outcome is Unknown
-	Waiting   Kind = "waiting"    // a request sent at Start is slow; its Trouble follows, unless the worker is killed first
+	Waiting   Kind = "waiting"    // a request sent at Start is slow, and may put Grant on Lease; its Trouble follows, unless the worker is killed
 	Trouble   Kind = "trouble"    // a request sent at Start was slow, or failed
 	Batch     Kind = "batch"      // a transaction with several nested ones was answered
 )

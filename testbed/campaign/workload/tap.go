@@ -43,7 +43,13 @@ func (t tap) unary(ctx context.Context, method string, req, reply any, cc *grpc.
 	if grant, ok := req.(*pb.LeaseGrantRequest); ok {
 		t.firstSent.LoadOrStore(grant.ID, sent)
 	}
-	waiting := time.AfterFunc(slow, func() { t.log.Add(history.Event{Kind: history.Waiting, Start: sent}) })
+	waiting := time.AfterFunc(slow, func() {
+		e := history.Event{Kind: history.Waiting, Start: sent}
+		t.log.Add(e)
+		if txn, ok := req.(*pb.TxnRequest); ok { // The worker may be killed before it returns.
+			t.attempts(e, txn, nil)
+		}
+	})
 	err := invoke(ctx, method, req, reply, cc, opts...)
 	if !waiting.Stop() || t.log.Now().Sub(sent) > slow || err != nil && ctx.Err() == nil {
 		t.log.Add(history.Event{Kind: history.Trouble, Start: sent, Detail: fmt.Sprint(path.Base(method), ": ", err)})
@@ -73,16 +79,16 @@ func (t tap) leaseGrant(sent history.Time, req *pb.LeaseGrantRequest, reply *pb.
 func (t tap) txn(sent history.Time, req *pb.TxnRequest, reply *pb.TxnResponse, err error) {
 	if err != nil {
 		t.log.Add(history.Event{Kind: history.FailedTxn, Start: sent, Detail: err.Error()})
-		t.attempts(history.Event{Start: sent, Outcome: history.Unknown}, req, nil)
+		t.attempts(history.Event{Kind: history.Attempt, Start: sent, Outcome: history.Unknown}, req, nil)
 		return
 	}
 	if len(reply.Responses) > 1 && reply.Responses[1].GetResponseTxn() != nil {
 		t.log.Add(history.Event{Kind: history.Batch, Revision: reply.Header.Revision})
 	}
-	t.attempts(history.Event{Start: sent, Revision: reply.Header.Revision}, req, reply)
+	t.attempts(history.Event{Kind: history.Attempt, Start: sent, Revision: reply.Header.Revision}, req, reply)
 }
 
-// attempts writes down each record that a transaction would put.
+// attempts writes down e for each record that a transaction would put.
 func (t tap) attempts(e history.Event, req *pb.TxnRequest, reply *pb.TxnResponse) {
 	if !reply.GetSucceeded() {
 		e.Revision, reply = 0, nil
@@ -95,7 +101,7 @@ func (t tap) attempts(e history.Event, req *pb.TxnRequest, reply *pb.TxnResponse
 		}
 		put := op.GetRequestPut()
 		if name, ok := observer.RecordName(put.GetKey()); ok {
-			e.Kind, e.Lease, e.Grant = history.Attempt, put.Lease, history.Grant{Name: name, Holder: string(put.Value)}
+			e.Lease, e.Grant = put.Lease, history.Grant{Name: name, Holder: string(put.Value)}
 			t.log.Add(e)
 		}
 	}
