@@ -98,6 +98,7 @@ func TestLossIsKnownAfterAPauseBeforeAnyTimerFires(t *testing.T) {
 
 func TestLateAnswerRevivesNothing(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
+		//nolint:unparam // The script sets the signature.
 		f.follow(script{"renew": func(request) answer { time.Sleep(7 * time.Second); return answer{} }})
 		l := f.hold(f.reserve("/p/a", false))
 		f.until(4 * time.Second)

@@ -168,7 +168,7 @@ func TestSimpleTokenThatExpiresBetweenRenewalsCostsNoLock(t *testing.T) {
 // holdOnEachVersion takes one after another. Six clusters that each renew 1,000 locks are more than a small machine can
 // carry.
 func holdOnEachVersion(t *testing.T, kind, flag string, ttl time.Duration, tokensExpire bool) {
-	for _, version := range cluster.Versions() {
+	for _, version := range versionsFor(t) {
 		t.Run(kind+"/"+string(version), func(t *testing.T) {
 			holdWithPassword(newBed(t, withLogins(cluster.Config{Version: version, Flags: []string{flag}})), kind, ttl, tokensExpire)
 		})

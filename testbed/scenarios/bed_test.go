@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"strings"
 	"testing"
 	"time"
 
@@ -40,10 +41,20 @@ type bed struct {
 	login    bool
 }
 
+// versionsFor returns every version. With -short that is only for the must-hold scenarios and the whole API, and the rest
+// get the newest.
+func versionsFor(t *testing.T) []cluster.Version {
+	versions := cluster.Versions()
+	if testing.Short() && !strings.HasPrefix(t.Name(), "TestMustHold") && t.Name() != "TestWholeAPIWorks" {
+		return versions[len(versions)-1:]
+	}
+	return versions
+}
+
 // onEachVersion runs a scenario on a new cluster of each version, in parallel.
 func onEachVersion(t *testing.T, cfg cluster.Config, scenario func(*bed)) {
 	t.Parallel()
-	for _, version := range cluster.Versions() {
+	for _, version := range versionsFor(t) {
 		cfg := cfg
 		cfg.Version = version
 		t.Run(string(version), func(t *testing.T) {
