@@ -68,11 +68,14 @@ func TestMinHoldOutlastsAnExitAfterAReleaseThatMetAnOutage(t *testing.T) {
 	eventually(t, "the record to move to a lease that outlasts the Client", func() bool { return r.leaseOf("a") != renewed })
 }
 
+// It sends megabytes, which under -race need the machine to themselves, so it is not parallel.
 func TestOptionsTogetherAtTheLimitsInANamespace(t *testing.T) {
 	for _, ops := range []uint{128, 64} {
 		t.Run(fmt.Sprint(ops), func(t *testing.T) {
-			t.Parallel()
-			cluster := etcdtest.New(t, etcdtest.WithConfig(func(c *embed.Config) { c.MaxTxnOps = ops }))
+			cluster := etcdtest.New(t, etcdtest.WithConfig(func(c *embed.Config) {
+				c.MaxTxnOps = ops
+				c.WarningApplyDuration, c.WarningUnaryRequestDuration = time.Hour, time.Hour // A warning formats the whole request.
+			}))
 			etcd := cluster.NewClient(nil)
 			etcd.KV, etcd.Watcher, etcd.Lease = namespace.NewKV(etcd.KV, "ns/"), namespace.NewWatcher(etcd.Watcher, "ns/"), namespace.NewLease(etcd.Lease, "ns/")
 			open := func() *etcdlock.Client {
