@@ -1,7 +1,13 @@
 package etcdlock_test
 
 import (
+	"context"
+	"database/sql"
+	"errors"
 	"fmt"
+	"log"
+	"net/http"
+	"net/http/httptest"
 
 	"github.com/etcdlock/etcdlock"
 )
@@ -22,4 +28,85 @@ func ExampleNewFence() {
 	// Output:
 	// <nil>
 	// etcdlock: stale fencing token 33: the resource has accepted 34, so the lock has a newer holder
+}
+
+func ExampleFenceHandler() {
+	var fence etcdlock.Fence
+	index := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusNoContent) })
+	server := httptest.NewServer(etcdlock.FenceHandler(func(*http.Request) *etcdlock.Fence { return &fence }, index))
+	defer server.Close()
+
+	req, err := http.NewRequest(http.MethodPut, server.URL, nil)
+	if err != nil {
+		log.Print(err)
+		return
+	}
+	for _, token := range []etcdlock.Token{33, 34, 33} {
+		resp, err := etcdlock.SendFenced(server.Client(), req, token)
+		switch {
+		case errors.Is(err, etcdlock.ErrStale):
+			fmt.Println(err)
+		case err != nil:
+			log.Print(err)
+		default:
+			fmt.Println(token, resp.Status)
+			resp.Body.Close()
+		}
+	}
+	// Output:
+	// 33 204 No Content
+	// 34 204 No Content
+	// etcdlock: stale fencing token 33: the resource has accepted 34, so the lock has a newer holder
+}
+
+func ExampleSQLFence_Check() {
+	var (
+		ctx   = context.Background()
+		locks *etcdlock.Client // from etcdlock.New
+		db    *sql.DB          // from sql.Open, with the table of fence.Schema()
+	)
+	fence, err := etcdlock.NewSQLFence(etcdlock.Postgres, "fences")
+	if err != nil {
+		log.Fatal(err)
+	}
+	err = locks.Do(ctx, "account/42", func(ctx context.Context, token etcdlock.Token) error {
+		tx, err := db.BeginTx(ctx, nil)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = tx.Rollback() }()
+		if err := fence.Check(ctx, tx, "account/42", token); err != nil {
+			return err // matches ErrStale if the lock has a newer holder
+		}
+		if _, err := tx.ExecContext(ctx, "UPDATE accounts SET settled = true WHERE id = 42"); err != nil {
+			return err
+		}
+		return tx.Commit()
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func ExampleSQLFence_Schema() {
+	for _, dialect := range []etcdlock.Dialect{etcdlock.Postgres, etcdlock.MySQL, etcdlock.SQLite} {
+		fence, err := etcdlock.NewSQLFence(dialect, "billing.fences")
+		if err != nil {
+			log.Fatal(err)
+		}
+		fmt.Println(fence.Schema())
+	}
+	// Output:
+	// CREATE TABLE IF NOT EXISTS "billing"."fences" (
+	//   name BYTEA NOT NULL PRIMARY KEY,
+	//   token BIGINT NOT NULL
+	// );
+	// CREATE TABLE IF NOT EXISTS `billing`.`fences` (
+	//   name VARBINARY(1024) NOT NULL PRIMARY KEY,
+	//   token BIGINT NOT NULL
+	// ) ENGINE=InnoDB ROW_FORMAT=DYNAMIC;
+	// CREATE TABLE IF NOT EXISTS "billing"."fences" (
+	//   name BLOB CHECK (typeof(name) = 'blob') NOT NULL PRIMARY KEY,
+	//   token BIGINT NOT NULL
+	// ) WITHOUT ROWID;
 }

@@ -20,3 +20,6 @@ func recordKey(prefix, name string) string { return shardDir(prefix, Shard(name)
 
 // guardDir, like every key that is not a record, is outside the shards' folders.
 func guardDir(prefix string) string { return prefix + "/leases/" }
+
+// Key returns the key of a name's record in etcd.
+func (c *Client) Key(name string) string { return recordKey(c.cfg.Prefix, name) }

@@ -1,4 +1,4 @@
-package etcdlock_test
+package test
 
 // Every promise holds for each way to take a lock. This file lets one test try them all.
 

@@ -1,4 +1,4 @@
-package etcdlock_test
+package test
 
 // Which locks go on which leases, and what that means for them.
 

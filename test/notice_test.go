@@ -1,4 +1,4 @@
-package etcdlock_test
+package test
 
 // How soon holders and waiters hear of a change, and what that costs etcd.
 

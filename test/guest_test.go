@@ -1,4 +1,4 @@
-package etcdlock_test
+package test
 
 // What the library does to the process that it is in, and to the etcd client and the contexts that it borrows.
 

@@ -1,4 +1,4 @@
-package etcdlock_test
+package test
 
 // Who gets a lock that is in demand, and at what cost to etcd.
 

@@ -1,4 +1,4 @@
-package etcdlock_test
+package test
 
 // What is left behind by requests that are cut short, late, or sent twice, now that leases outlive locks.
 

@@ -1,4 +1,4 @@
-package etcdlock_test
+package test
 
 import (
 	"context"

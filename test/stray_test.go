@@ -1,4 +1,4 @@
-package etcdlock_test
+package test
 
 // Endpoints that lead to another cluster, or to one that has gone back in time.
 

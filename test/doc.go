@@ -1,0 +1,2 @@
+// Package test checks etcdlock's promises through its exported API, against real etcd.
+package test
