@@ -2,6 +2,7 @@ package cluster_test
 
 import (
 	"context"
+	"flag"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -41,9 +42,18 @@ func leader(t *testing.T, c *cluster.Cluster) int {
 	return i
 }
 
+var older = flag.Bool("older", false, "also test the older releases, of which 3.4 needs Debian 12")
+
+func versions() []cluster.Version {
+	if *older {
+		return append(cluster.OlderVersions(), cluster.Versions()...)
+	}
+	return cluster.Versions()
+}
+
 func TestEachVersionIsWhatItSays(t *testing.T) {
 	t.Parallel()
-	for _, version := range cluster.Versions() {
+	for _, version := range versions() {
 		t.Run(string(version), func(t *testing.T) {
 			t.Parallel()
 			c := start(t, cluster.Config{Version: version, Members: 1})
@@ -114,7 +124,7 @@ func put(t *testing.T, client *clientv3.Client, within time.Duration, key string
 
 func TestPartitionCutsBothDirections(t *testing.T) {
 	t.Parallel()
-	for _, version := range cluster.Versions() {
+	for _, version := range versions() {
 		t.Run(string(version), func(t *testing.T) {
 			t.Parallel()
 			c := start(t, cluster.Config{Version: version, Partitionable: true})
@@ -171,5 +181,30 @@ func TestLinkOutlivesARestartAndDeliversHeldRequests(t *testing.T) {
 	must(t, err)
 	if late.Count != 1 {
 		t.Error("the held request was not delivered")
+	}
+}
+
+func TestForcedMemberKeepsTheIDAndTheDataBesideTheOthers(t *testing.T) {
+	t.Parallel()
+	c := start(t, cluster.Config{})
+	must(t, put(t, c.Client(), time.Minute, "before"))
+	must(t, c.WaitReady(t.Context())) // Every member has applied the put.
+	must(t, c.ForceNewCluster(t.Context(), 0))
+	must(t, c.WaitReady(t.Context()))
+
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	writeAndList := func(member int, key string) *clientv3.GetResponse {
+		cfg := c.ClientConfig()
+		cfg.Endpoints = cfg.Endpoints[member : member+1]
+		client := connect(t, cfg)
+		must(t, put(t, client, time.Minute, key))
+		all, err := client.Get(ctx, "", clientv3.WithPrefix())
+		must(t, err)
+		return all
+	}
+	forced, old := writeAndList(0, "forced"), writeAndList(1, "old")
+	if forced.Header.ClusterId != old.Header.ClusterId || forced.Count != 2 || old.Count != 2 {
+		t.Errorf("want one ID, and on each side the earlier key and its own; got %v and %v", forced, old)
 	}
 }

@@ -6,16 +6,16 @@ import (
 	"strings"
 )
 
-// StartGRPCProxy runs `etcd grpc-proxy` in front of all members until Close, and returns its URL. A Cluster can have
-// one.
-func (c *Cluster) StartGRPCProxy(ctx context.Context, flags ...string) (string, error) {
+// StartGRPCProxy runs `etcd grpc-proxy` until Close, and returns its URL. The endpoints are the Cluster's, or those of
+// a Link. A Cluster can have one proxy.
+func (c *Cluster) StartGRPCProxy(ctx context.Context, endpoints []string, flags ...string) (string, error) {
 	etcd, err := Build(ctx, Etcd, c.version(0))
 	if err != nil {
 		return "", err
 	}
-	address := c.ports.address(2 * len(c.members))
+	address := c.ports.address(proxyPort)
 	args := []string{
-		"grpc-proxy", "start", "--endpoints=" + strings.Join(c.Endpoints(), ","), "--listen-addr=" + address,
+		"grpc-proxy", "start", "--endpoints=" + strings.Join(endpoints, ","), "--listen-addr=" + address,
 		"--advertise-client-url=" + address, // the proxy dials this, and before 3.7 exits if nobody answers
 	}
 	proxy, err := startLogged(c.logPath("grpc-proxy"), c.members[0].dir, etcd, append(args, flags...), nil)

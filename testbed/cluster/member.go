@@ -23,6 +23,7 @@ type member struct {
 	frozen     bool
 	isolated   bool
 	stray      bool        // it is a cluster of its own
+	forced     bool        // it runs with --force-new-cluster
 	routes     link.Routes // from every Link
 }
 
@@ -85,6 +86,9 @@ func (c *Cluster) RestartAs(ctx context.Context, i int, version Version) error {
 		"--listen-client-urls="+c.clientURL(m.clientAddress),
 		"--advertise-client-urls="+c.clientURL(m.clientAddress),
 	)
+	if m.forced {
+		args = append(args, "--force-new-cluster")
+	}
 	m.version = version
 	for _, route := range m.routes {
 		route.Open()
@@ -115,6 +119,23 @@ func (c *Cluster) Stray(ctx context.Context, i int) error {
 	c.mu.Lock()
 	c.members[i].stray = true
 	c.mu.Unlock()
+	return c.restartAlone(ctx, i)
+}
+
+// ForceNewCluster is Stray, except that the member keeps its data and so the cluster's ID, by --force-new-cluster. It
+// listens for peers on another port: the other members would exit if it told them that it has removed them.
+func (c *Cluster) ForceNewCluster(ctx context.Context, i int) error {
+	if err := c.Stop(i); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	m := c.members[i]
+	m.stray, m.forced, m.peerAddress = true, true, c.ports.address(firstSparePeerPort+i)
+	c.mu.Unlock()
+	return c.restartAlone(ctx, i)
+}
+
+func (c *Cluster) restartAlone(ctx context.Context, i int) error {
 	if err := c.Restart(ctx, i); err != nil {
 		return err
 	}

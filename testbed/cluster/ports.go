@@ -15,6 +15,12 @@ const (
 	blockSize = 12
 )
 
+// The first six ports of a block are the members' own, two for each.
+const (
+	proxyPort          = 6
+	firstSparePeerPort = 7
+)
+
 // A portBlock is a run of ports, reserved among all users of this package by listening on the one before them.
 type portBlock struct{ net.Listener }
 

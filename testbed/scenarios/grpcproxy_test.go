@@ -13,7 +13,7 @@ import (
 
 func (b *bed) throughProxy() clientv3.Config {
 	b.Helper()
-	url, err := b.cluster.StartGRPCProxy(b.ctx)
+	url, err := b.cluster.StartGRPCProxy(b.ctx, b.cluster.Endpoints())
 	b.must(err)
 	cfg := b.config()
 	cfg.Endpoints = []string{url}
