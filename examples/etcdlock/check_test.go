@@ -134,8 +134,12 @@ func TestCheckJudgesAMembersStatus(t *testing.T) {
 		start(t, server.Endpoints(), "check").wantFindings(code, patterns...)
 	}
 	version := func(v string) edit { return func(s *pb.StatusResponse) error { s.Version = v; return nil } }
-	for _, old := range []string{"3.4.40", "3.5.32", "3.6.13", "3.7.0"} {
-		want(version(old), exitUnfit, "FAIL .* runs etcd "+old+", which is too old.*upgrade")
+	want(version("3.3.27"), exitUnfit, "FAIL .* runs etcd 3.3.27, which is too old.*upgrade")
+	for _, old := range []string{"3.4.23", "3.5.21", "3.6.5"} {
+		want(version(old), 0, "warning .* runs etcd "+old+", on which locks work.*quota or for permissions.*stale read.*upgrade")
+	}
+	for _, old := range []string{"3.4.42", "3.5.32", "3.6.13", "3.7.0"} {
+		want(version(old), 0, "warning .* runs etcd "+old+", on which locks work.*quota; upgrade")
 	}
 	for _, good := range []string{"3.5.33", "3.6.14", "3.7.1", "3.8.0", "4.0.0"} {
 		want(version(good), 0, "ok .* runs etcd "+good)
@@ -148,6 +152,28 @@ func TestCheckJudgesAMembersStatus(t *testing.T) {
 		"unchecked +the quota", "warning +the database .* 92% of the default quota")
 	want(func(*pb.StatusResponse) error { return rpctypes.ErrGRPCPermissionDenied }, 0,
 		"unchecked +the version, alarms and quota", "ok +the cluster's ID", "ok +a lock")
+}
+
+// grpc-proxy passes a status on, but answers for the members itself: with its own address, no ID and no header.
+func TestCheckThroughAProxyDoesNotAskForTheProxysAddress(t *testing.T) {
+	t.Parallel()
+	var rootOnly atomic.Bool
+	proxy := etcdtest.New(t, editReplies(func(_, reply any, err error) (any, error) {
+		if _, ok := reply.(*pb.StatusResponse); ok && rootOnly.Load() {
+			return nil, rpctypes.ErrGRPCPermissionDenied
+		}
+		if list, ok := reply.(*pb.MemberListResponse); ok && err == nil {
+			reply = &pb.MemberListResponse{Members: []*pb.Member{{Name: "proxy", ClientURLs: list.Members[0].ClientURLs}}}
+		}
+		return reply, err
+	}))
+	for _, denied := range []bool{false, true} {
+		rootOnly.Store(denied)
+		findings := start(t, proxy.Endpoints(), "check").wantFindings(0, "unchecked +the members: a proxy", "ok +a lock")
+		if strings.Contains(findings, "add it to the endpoints") {
+			t.Errorf("want no advice on the endpoints:\n%s", findings)
+		}
+	}
 }
 
 func TestCheckWarnsOfCompactionThatStoppedLongAgo(t *testing.T) {

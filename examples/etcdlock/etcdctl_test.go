@@ -116,7 +116,7 @@ func TestAShortTimeoutGivesUpButNeverBoundsAJob(t *testing.T) {
 	}
 	byDefault.wantExit(0, "")
 	start(t, cluster.Endpoints(), "run", "--dial-timeout", "4", "--command-timeout", "1ms", unique("long"), "sleep", "5").
-		wantExit(0, "")
+		wantExit(0, "run ignores --command-timeout")
 }
 
 func TestAStandbyOutlivesItsCA(t *testing.T) {

@@ -29,7 +29,7 @@ type exitError struct {
 	cause error
 }
 
-func (e *exitError) Error() string { return fmt.Sprintf("exit %d: %v", e.code, e.cause) }
+func (e *exitError) Error() string { return fmt.Sprint(e.cause) }
 
 func usage(format string, args ...any) error {
 	return &exitError{exitUsage, fmt.Errorf(format, args...)}

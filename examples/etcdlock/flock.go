@@ -2,12 +2,18 @@ package main
 
 import (
 	"cmp"
+	"slices"
+	"strings"
 
 	"github.com/spf13/pflag"
 )
 
-// flockSynonyms are flock(1)'s other names for flags that we have.
-var flockSynonyms = map[string]string{"nb": "nonblock", "nonblocking": "nonblock", "timeout": "wait"}
+// flockOptions are the long options of flock(1), and flockSynonyms are our names for some of them.
+var (
+	flockOptions = []string{"shared", "exclusive", "unlock", "nonblocking", "nb", "timeout", "wait", "conflict-exit-code",
+		"close", "no-fork", "fcntl", "verbose", "help", "version"}
+	flockSynonyms = map[string]string{"nb": "nonblock", "nonblocking": "nonblock", "timeout": "wait"}
+)
 
 // flockOnly are its flags that have no meaning here, with what to do instead.
 var flockOnly = []struct{ name, short, advice string }{
@@ -19,16 +25,25 @@ var flockOnly = []struct{ name, short, advice string }{
 	{"command", "c", "it goes after the name, as in run NAME -c SCRIPT"},
 }
 
+// flockName lets an option be cut short, as getopt_long(3) does, to any beginning that no other option of flock's has.
+func flockName(_ *pflag.FlagSet, name string) pflag.NormalizedName {
+	matches := slices.DeleteFunc(slices.Clone(flockOptions), func(option string) bool { return !strings.HasPrefix(option, name) })
+	if len(matches) == 1 {
+		name = matches[0]
+	}
+	return pflag.NormalizedName(cmp.Or(flockSynonyms[name], name))
+}
+
 func addFlockFlags(flags *pflag.FlagSet) {
-	flags.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
-		return pflag.NormalizedName(cmp.Or(flockSynonyms[name], name))
-	})
-	flags.BoolP("exclusive", "x", false, "take an exclusive lock, as is always done (also -e)")
-	flags.BoolP("e", "e", false, "")
-	flags.Lookup("e").Hidden = true
+	flags.SetNormalizeFunc(flockName)
+	hide := func(name, short string) {
+		flags.BoolP(name, short, false, "")
+		flags.Lookup(name).Hidden = true
+	}
+	hide("exclusive", "x") // as every lock is
+	hide("exclusive-too", "e")
 	for _, flag := range flockOnly {
-		flags.BoolP(flag.name, flag.short, false, "")
-		flags.Lookup(flag.name).Hidden = true
+		hide(flag.name, flag.short)
 	}
 }
 

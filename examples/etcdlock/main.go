@@ -3,8 +3,9 @@
 //
 //	etcdlock run -n nightly-backup ./backup.sh
 //
-// The manual is docs/cli.md. Each command has a file here: acquire.go, status.go and watch.go are plain uses of the
-// library, and run_unix.go shows how to stop work that cannot watch a context. What is not about locks is in internal/.
+// The manual is docs/cli.md. acquire.go, status.go and watch.go are plain uses of the library, and run_unix.go shows
+// how to stop work that cannot watch a context. What is not about locks is in internal/. The program uses only the
+// library's exported API, so this folder can be copied.
 package main
 
 import (
@@ -22,24 +23,40 @@ import (
 	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/timeflag"
 )
 
+// A runner does a command's work, given the arguments that were not flags.
+type runner func(args []string) error
+
+var commands = []struct {
+	use, help   string
+	least, most int                                    // arguments; -1 for any number
+	setUp       func(*settings, *pflag.FlagSet) runner // adds the command's own flags
+}{
+	{"run [flags] NAME {[--] COMMAND [ARG...] | -c SCRIPT}", runHelp, 0, -1, runCommand},
+	{"acquire [flags] NAME", acquireHelp, 1, 1, acquireCommand},
+	{"renew [flags] NAME TOKEN", renewHelp, 1, 2, renewCommand}, // These two explain a missing token themselves.
+	{"release [flags] NAME TOKEN", releaseHelp, 1, 2, releaseCommand},
+	{"status [flags] NAME", statusHelp, 1, 1, statusCommand},
+	{"list [flags] [PREFIX]", listHelp, 0, 1, listCommand},
+	{"watch [flags] NAME", watchHelp, 1, 1, watchCommand},
+	{"check [flags]", checkHelp, 0, 0, checkCommand},
+}
+
 func main() {
 	supervise.ServeIfGuard()
 	// A reader that has gone must not end us with a lock held, or hide the exit code. The job would inherit Ignore.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-	err := newRoot().Execute()
-	if err == nil {
-		return
+	if err := newRoot().Execute(); err != nil {
+		exit := classify(err)
+		if exit.cause != nil {
+			say("%v", exit.cause)
+		}
+		supervise.Exit(exit.code)
 	}
-	exit := classify(err)
-	if exit.cause != nil {
-		say(exit.cause.Error())
-	}
-	supervise.Exit(exit.code)
 }
 
 func newRoot() *cobra.Command {
 	root := &cobra.Command{
-		Use:     "etcdlock",
+		Use:     "etcdlock COMMAND [flags] [ARG...]",
 		Long:    rootHelp,
 		Version: "(unknown)",
 		Args:    cobra.ArbitraryArgs,
@@ -55,10 +72,22 @@ func newRoot() *cobra.Command {
 	}
 	root.Flags().BoolP("version", "V", false, "print the version") // cobra's own would also take -v
 	root.SetFlagErrorFunc(flagError)
+	root.SetHelpTemplate(helpTemplate)
 	s := newSettings(root.PersistentFlags())
-	root.PersistentPreRun = func(_ *cobra.Command, args []string) { s.args = args }
-	root.AddCommand(runCommand(s), acquireCommand(s), renewCommand(s), releaseCommand(s),
-		statusCommand(s), listCommand(s), watchCommand(s), checkCommand(s))
+	root.AddCommand(&cobra.Command{Use: "connection", Long: connectionHelp + root.PersistentFlags().FlagUsagesWrapped(100)})
+	root.PersistentFlags().BoolP("help", "h", false, "") // cobra's own would take a line of each command's help
+	for _, c := range commands {
+		cmd := &cobra.Command{Use: c.use, Long: c.help}
+		run := c.setUp(s, cmd.Flags())
+		cmd.RunE = func(_ *cobra.Command, args []string) error {
+			if len(args) < c.least || c.most >= 0 && len(args) > c.most {
+				return usage("usage: %s", cmd.UseLine())
+			}
+			s.command, s.args = cmd, args
+			return run(args)
+		}
+		root.AddCommand(cmd)
+	}
 	return root
 }
 
@@ -80,13 +109,4 @@ func flagError(cmd *cobra.Command, err error) error {
 		problem = err.Error()
 	}
 	return usage("%s; see %s --help", problem, cmd.CommandPath())
-}
-
-func exactArgs(n int) cobra.PositionalArgs {
-	return func(cmd *cobra.Command, args []string) error {
-		if len(args) != n {
-			return usage("usage: %s", cmd.UseLine())
-		}
-		return nil
-	}
 }

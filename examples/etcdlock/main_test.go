@@ -122,3 +122,26 @@ func TestTheProgramLinksNoServer(t *testing.T) {
 		t.Errorf("want etcd's client and not its server:\n%s", text)
 	}
 }
+
+func TestTheProgramImportsNoInternalPackageOfTheLibrary(t *testing.T) {
+	t.Parallel()
+	imports, err := exec.Command("go", "list", "-f", `{{join .Imports "\n"}}`, "./...").Output()
+	check(t, err)
+	const library = "github.com/etcdlock/etcdlock"
+	if text := string(imports); !strings.Contains(text, library+"\n") || strings.Contains(text, library+"/internal/") {
+		t.Errorf("want the library and nothing under its internal/:\n%s", text)
+	}
+}
+
+func TestEachCommandsHelpFitsOneScreen(t *testing.T) {
+	t.Parallel()
+	for _, command := range []string{"", "run", "acquire", "renew", "release", "status", "list", "watch", "check"} {
+		help, err := exec.Command(binary, strings.Fields(command+" --help")...).Output()
+		check(t, err)
+		lines := strings.Split(string(help), "\n") // The last is for the prompt.
+		tooWide := slices.ContainsFunc(lines, func(line string) bool { return len(line) > 80 })
+		if len(lines) > 24 || tooWide || !strings.HasPrefix(lines[0], "Usage: etcdlock "+command) {
+			t.Errorf("want a usage that fits 80 by 24:\n%s", help)
+		}
+	}
+}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"os/exec"
@@ -9,23 +8,10 @@ import (
 	"strings"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-
-	"github.com/etcdlock/etcdlock"
-	"github.com/etcdlock/etcdlock/internal/note"
-	"github.com/etcdlock/etcdlock/internal/store"
-	"github.com/etcdlock/etcdlock/internal/task"
 )
 
 const maxNoteBytes = 256
-
-func noteOptions(text string) []etcdlock.Option {
-	if text == "" {
-		return nil
-	}
-	return []etcdlock.Option{etcdlock.WithNote(text)}
-}
 
 // defaultNote is a program's name, made fit for a note: no name may keep a job from running.
 func defaultNote(program string) string {
@@ -37,30 +23,32 @@ func defaultNote(program string) string {
 	return strings.ToValidUTF8(name[:min(len(name), maxNoteBytes)], "")
 }
 
-// addNotes reads the notes of the names that begin with prefix, a page at a time. The library gives a note only through
-// Inspect, which would ask etcd's leader about each lock's lease.
-func (s *settings) addNotes(ctx context.Context, prefix string, held []etcdlock.Record) error {
-	dir := note.Key(strings.TrimRight(s.prefix, "/"), "")
-	var tasks task.Group
-	defer tasks.Wait()
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	etcd := store.New(store.Config{
-		Etcd: s.conn.Client, ClusterID: s.clusterID, HedgeDelay: 300 * time.Millisecond, ProbeKey: dir, Life: ctx, Tasks: &tasks,
-	})
-	notes := map[string]*mvccpb.KeyValue{}
-	for from, more := dir+prefix, len(held) > 0; more; {
-		page, rest, err := etcd.Page(ctx, from, clientv3.GetPrefixRangeEnd(dir+prefix))
+// addNotes reads the notes of records that are sorted by name, a page at a time, in the format of docs/guarantees.md.
+// The library gives a note only through Inspect, which would ask etcd's leader about each lock's lease.
+func (s *settings) addNotes(ctx context.Context, records []record) error {
+	for dir, size := s.folder()+"notes/", int64(1000); len(records) > 0; {
+		end := clientv3.WithRange(dir + records[len(records)-1].Name + "\x00")
+		page, err := s.conn.Read(ctx, dir+records[0].Name, end, clientv3.WithLimit(size))
+		if err != nil && size > 1 && strings.Contains(err.Error(), "larger than max") { // as under --max-recv-bytes
+			size /= 10
+			continue
+		}
 		if err != nil {
-			return cmp.Or(ctx.Err(), err)
+			return err
 		}
-		for _, kv := range page {
-			notes[string(kv.Key)], from = kv, string(kv.Key)+"\x00"
+		for _, kv := range page.Kvs {
+			for ; len(records) > 0 && dir+records[0].Name <= string(kv.Key); records = records[1:] {
+				at, text, _ := strings.Cut(string(kv.Value), " ")
+				since, err := time.Parse(time.RFC3339Nano, at)
+				// A note of any other revision was left by an earlier grant.
+				if r := &records[0]; err == nil && dir+r.Name == string(kv.Key) && kv.ModRevision == int64(r.Token) {
+					r.setNote(text, since)
+				}
+			}
 		}
-		more = rest
-	}
-	for i, r := range held {
-		held[i].Note, held[i].Since = note.Read(notes[dir+r.Grant.Name], int64(r.Grant.Token))
+		if !page.More {
+			break
+		}
 	}
 	return nil
 }

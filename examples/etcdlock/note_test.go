@@ -75,7 +75,7 @@ func TestListReadsNotesByThePage(t *testing.T) {
 		}
 		return reply, err
 	}))
-	client, err := etcdlock.New(server.Client(), etcdlock.Config{TTL: 10 * time.Minute, ShareLeases: true})
+	client, err := etcdlock.New(server.Client(), etcdlock.Config{TTL: 10 * time.Minute})
 	check(t, err)
 	var grants sync.WaitGroup
 	for i := range locks {
@@ -96,7 +96,12 @@ func TestListReadsNotesByThePage(t *testing.T) {
 	if n := requests.Load(); len(listed) != locks || n > locks/10 {
 		t.Errorf("%d locks in %d requests; want %d in a few", len(listed), n, locks)
 	}
-	for _, r := range listed {
+	var inSmallPages []record
+	line := start(t, server.Endpoints(), "list", "--json", "--max-recv-bytes", "9000").line()
+	if check(t, json.Unmarshal([]byte(line), &inSmallPages)); len(inSmallPages) != locks {
+		t.Errorf("%d locks under --max-recv-bytes; want %d", len(inSmallPages), locks)
+	}
+	for _, r := range append(listed, inSmallPages...) {
 		want := "for " + r.Name
 		if r.Name == "7" {
 			want = ""

@@ -14,10 +14,10 @@ import (
 // but what strconv.IsPrint allows. That leaves out C0 and C1 controls, and the marks that reorder text.
 
 // say prints one line on stderr.
-func say(message string) { sayTo(os.Stderr, message) }
+func say(format string, args ...any) { sayTo(os.Stderr, format, args...) }
 
-func sayTo(w io.Writer, message string) {
-	fmt.Fprintln(w, "etcdlock:", printable(strings.TrimPrefix(message, "etcdlock: ")))
+func sayTo(w io.Writer, format string, args ...any) {
+	fmt.Fprintln(w, "etcdlock:", printable(strings.TrimPrefix(fmt.Sprintf(format, args...), "etcdlock: ")))
 }
 
 // printable gives Go's escapes to what is not.

@@ -35,15 +35,18 @@ type record struct {
 	Key       string    `json:"key,omitempty"` // with --long
 }
 
-func (s *settings) recordOf(name string, found etcdlock.Record, long bool) record {
-	r := record{state: stateOf(name, found.Grant), Shard: etcdlock.Shard(name), Note: found.Note, Since: found.Since.UTC()}
-	if year := r.Since.Year(); year < 0 || year > 9999 { // JSON has no such time, and one note must not fail a list.
-		r.Note, r.Since = "", time.Time{}
-	}
+func recordOf(client *etcdlock.Client, name string, g etcdlock.Grant, long bool) record {
+	r := record{state: stateOf(name, g), Shard: etcdlock.Shard(name)}
 	if long {
-		r.Key = fmt.Sprintf("%s/%02d/%s", strings.TrimRight(s.prefix, "/"), r.Shard, name)
+		r.Key = client.Key(name)
 	}
 	return r
+}
+
+func (r *record) setNote(text string, since time.Time) {
+	if year := since.UTC().Year(); year >= 0 && year <= 9999 { // JSON has no other times, and one note must not fail a list.
+		r.Note, r.Since = text, since.UTC()
+	}
 }
 
 // printTable adds its optional columns at the end, since scripts count them.

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/timeflag"
@@ -21,24 +21,17 @@ type runOptions struct {
 	atLeast, killAfter timeflag.Value
 }
 
-func runCommand(s *settings) *cobra.Command {
-	cmd := &cobra.Command{
-		Use:                   "run [flags] NAME {[--] COMMAND [ARG...] | -c SCRIPT}",
-		Short:                 "Run a command under a lock, and stop it if the lock is lost",
-		Long:                  runHelp,
-		DisableFlagsInUseLine: true,
-	}
-	flags := cmd.Flags()
+func runCommand(s *settings, flags *pflag.FlagSet) runner {
 	flags.SetInterspersed(false) // what follows NAME is the job's
-	o := runOptions{waiting: newWaiting(cmd, os.Stdout)}
-	conflict := flags.IntP("conflict-exit-code", "E", exitHeld,
-		"exit with `CODE`, 0 to 255, if the lock is held; with 0, also print nothing")
-	flags.Var(&o.atLeast, "at-least", "keep the lock, and do not exit, until this long after the grant, even if the job fails")
-	flags.Var(&o.killAfter, "kill-after",
-		"the time from TERM to KILL, up to half of --ttl (default 2s, or a fifth of --ttl if that is less)")
+	o := runOptions{waiting: newWaiting(s, flags, os.Stdout)}
+	flags.StringVar(&s.locks.Holder, "holder", "", "the holder's `NAME` (default hostname:pid)")
+	conflict := flags.IntP("conflict-exit-code", "E", exitHeld, "`CODE` for a held lock; 0 is quiet")
+	flags.Var(&o.atLeast, "at-least", "keep the lock, and do not exit, for this long")
+	flags.Var(&o.killAfter, "kill-after", "the time from TERM to KILL")
 
-	cmd.RunE = func(_ *cobra.Command, args []string) (err error) {
-		if o.command, err = jobCommand(args, cmd.UseLine()); err != nil {
+	return func(args []string) (err error) {
+		o.command, err = jobCommand(args, s.command.UseLine())
+		if err := cmp.Or(o.waiting.check(flags), err); err != nil {
 			return err
 		}
 		if o.name = args[0]; !flags.Changed("note") {
@@ -58,9 +51,9 @@ func runCommand(s *settings) *cobra.Command {
 			return usage("--kill-after %v leaves no time to renew a lease of %v; want a --ttl at least twice as long",
 				o.killAfter.Duration, ttl)
 		}
+		s.locks.RenewEvery = ttl / 5
 
-		err = run(s, etcdlock.Config{RenewEvery: ttl / 5}, o)
-		switch {
+		switch err = run(s, o); {
 		case !errors.Is(err, etcdlock.ErrHeld):
 			return err
 		case *conflict == 0 && !o.waiting.verbose: // then a skip is a success, and cron should have nothing to mail
@@ -68,7 +61,6 @@ func runCommand(s *settings) *cobra.Command {
 		}
 		return &exitError{*conflict, err}
 	}
-	return cmd
 }
 
 // jobCommand returns the command that follows NAME in args.

@@ -188,7 +188,53 @@ func TestNothingOfTheJobRunsAfterTheRelease(t *testing.T) {
 			p := start(t, cluster.Endpoints(), "run", "--ttl", "10m", "--kill-after", "0.5", name,
 				"bash", "-c", "exec 2>/dev/null;"+script+"; exit 3")
 			rival(t, name, p.pid())
-			p.wantExit(3, "")
+			p.wantExit(3, "left processes behind")
+		})
+	}
+}
+
+func TestAChildThatIsStoppedAfterACleanExitIsMentioned(t *testing.T) {
+	t.Parallel()
+	p := start(t, cluster.Endpoints(), "run", unique("leftover"), "sh", "-c", "sleep 60 & echo done")
+	p.wantLine("done")
+	p.wantExit(0, `"sh" exited and left processes behind, which were stopped`)
+}
+
+func TestWorkInAnotherSessionIsDeadBeforeTheReleaseHoweverTheJobIsStopped(t *testing.T) {
+	t.Parallel()
+	// The worker prints the guard's pid too, and its own stderr is not what is tested.
+	const worker = `exec 2>&-; trap '' HUP INT TERM; echo $GUARD; echo $$; exec sleep 60`
+	send := func(sig syscall.Signal) func(*invocation, int) { return func(p *invocation, _ int) { p.signal(sig) } }
+	for how, test := range map[string]struct {
+		script string
+		stop   func(p *invocation, guard int)
+		code   int
+	}{
+		"TERM to setsid":          {`exec setsid -w sh -c "$0"`, send(syscall.SIGTERM), 143},
+		"TERM to su":              {`exec su -c "sh -c \"\$0\" & wait" -- root "$0"`, send(syscall.SIGTERM), 143},
+		"TERM, and then exit 0":   {`trap 'exit 0' TERM; setsid sh -c "$0" & wait`, send(syscall.SIGTERM), 0},
+		"USR1, and then exit 0":   {`trap 'exit 0' USR1; setsid sh -c "$0" & wait`, send(syscall.SIGUSR1), 0},
+		"a time limit in the job": {`exec timeout 3 setsid -fw sh -c "$0"`, func(*invocation, int) {}, 124},
+		"KILL to the guard": {`exec setsid -w sh -c "$0"`,
+			func(_ *invocation, guard int) { kill(guard, syscall.SIGKILL) }, exitOther},
+	} {
+		t.Run(how, func(t *testing.T) {
+			t.Parallel()
+			if _, err := exec.LookPath("setsid"); err != nil || runtime.GOOS != "linux" {
+				t.Skip("needs Linux and setsid(1)")
+			}
+			if _, err := exec.LookPath("su"); strings.HasPrefix(test.script, "exec su") && (err != nil || os.Getuid() != 0) {
+				t.Skip("needs su(1), and root")
+			}
+			name := unique("session")
+			p := start(t, cluster.Endpoints(), "run", "--ttl", "6", "--kill-after", "0.5", name,
+				"sh", "-c", "export GUARD=$PPID;"+test.script, worker)
+			guard, pid := p.pid(), p.pid()
+			test.stop(p, guard)
+			rival(t, name, pid)
+			if code := p.wait(); code != test.code || !p.allGone() {
+				t.Errorf("exit %d with %q; want %d, and no process left", code, p.stderr(), test.code)
+			}
 		})
 	}
 }
@@ -222,7 +268,7 @@ func TestADaemonAndItsZombieDoNotKeepTheLock(t *testing.T) {
 		`echo $(sh -c 'sleep 60 >&- & exec setsid sh -c "echo \$\$; exec sleep 60 >&- 2>&-"' &)`)
 	daemon := p.pid()
 	defer kill(daemon, syscall.SIGKILL)
-	p.wantExit(0, "")
+	p.wantExit(0, "left processes behind")
 	if !running(daemon) {
 		t.Error("the daemon was killed")
 	}

@@ -13,9 +13,9 @@ import (
 )
 
 // run takes the lock, has a guard run the job for as long as the lock is good, and releases it.
-func run(s *settings, cfg etcdlock.Config, o runOptions) error {
+func run(s *settings, o runOptions) error {
 	renewed := make(chan struct{}, 1)
-	cfg.OnEvent = func(e etcdlock.Event) {
+	s.locks.OnEvent = func(e etcdlock.Event) {
 		if e.Kind == etcdlock.EventRenewed {
 			select {
 			case renewed <- struct{}{}:
@@ -23,7 +23,7 @@ func run(s *settings, cfg etcdlock.Config, o runOptions) error {
 			}
 		}
 	}
-	return s.withClient(cfg, func(ctx context.Context, client *etcdlock.Client) error {
+	return s.withClient(func(ctx context.Context, client *etcdlock.Client) error {
 		// Started first, the guard costs no time under the lock, and is the same program even after a long wait.
 		guard, err := supervise.Start(ctx)
 		if err != nil {
@@ -35,7 +35,7 @@ func run(s *settings, cfg etcdlock.Config, o runOptions) error {
 			return err
 		}
 		until, grant := time.Now().Add(o.atLeast.Duration), lock.Grant()
-		o.waiting.tell("executing " + o.command[0])
+		o.waiting.tell("executing %s", o.command[0])
 		end, err := guard.Run(supervise.Job{Command: o.command, KillAfter: o.killAfter.Duration, Env: map[string]string{
 			"ETCDLOCK_NAME": grant.Name, "ETCDLOCK_HOLDER": grant.Holder, "ETCDLOCK_TOKEN": grant.Token.String(),
 		}}, lock, renewed)
@@ -43,6 +43,9 @@ func run(s *settings, cfg etcdlock.Config, o runOptions) error {
 			return fmt.Errorf("%w; the lock ends with its lease", err) // Nobody saw the job die, so there is no release.
 		}
 
+		if end.Leftovers {
+			say("%q exited and left processes behind, which were stopped; end a script with wait", o.command[0])
+		}
 		ctx, held := context.WithoutCancel(ctx), lock.Err() == nil
 		if held && end.Expired {
 			// A release would only hold up the exit, waiting for an etcd that is away to end a lease that is nearly over.

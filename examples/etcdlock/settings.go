@@ -1,38 +1,47 @@
 package main
 
 import (
-	"cmp"
-	"context"
 	"errors"
 	"strconv"
 	"strings"
 	"time"
 
+	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/connect"
-	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/supervise"
 	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/timeflag"
 )
 
-// settings are the flags that every command has.
+// settings are what the command line says of etcd and of the library's Client.
 type settings struct {
-	flags          *pflag.FlagSet
-	args           []string
-	etcd           *connect.Flags
-	prefix, holder string
-	ttl            timeflag.Value
-	clusterID      uint64
-	conn           *connect.Conn // during an action
+	command *cobra.Command
+	args    []string
+	etcd    *connect.Flags
+	locks   etcdlock.Config
+	ttl     timeflag.Value
+	brief   bool           // the command only asks and answers, and so is under --command-timeout
+	maxWait time.Duration  // the limit of -w, or zero
+	began   time.Time      // when it began to connect
+	conn    *connect.Conn  // during an action
+	ignored *pflag.FlagSet // what a command takes with a warning, unless it has a flag of its own by that name
 }
 
-func newSettings(flags *pflag.FlagSet) *settings {
-	s := &settings{flags: flags, etcd: connect.AddFlags(flags), ttl: timeflag.Value{Duration: 10 * time.Second}}
-	flags.StringVar(&s.prefix, "prefix", "/etcdlock", "keep locks under `PREFIX` in etcd")
-	flags.StringVar(&s.holder, "holder", "", "the `IDENTITY` in the lock's record (run's default is hostname:pid)")
-	flags.Var(&s.ttl, "ttl", "the lease of a new lock, in whole seconds from 2")
-	flags.Func("cluster-id", "accept no other cluster than `ID`, as check or etcdctl prints it", s.setClusterID)
+func newSettings(shared *pflag.FlagSet) *settings {
+	s := &settings{etcd: connect.AddFlags(shared), ttl: timeflag.Value{Duration: 10 * time.Second}}
+	shared.StringVar(&s.locks.Prefix, "prefix", "/etcdlock", "keep locks under `FOLDER` in etcd")
+	shared.Func("cluster-id", "accept no other cluster than `ID`, as check or etcdctl prints it", s.setClusterID)
+
+	// A script may give every command the same flags, and etcdctl's too, so these are not refused.
+	s.ignored = pflag.NewFlagSet("", pflag.ContinueOnError)
+	s.ignored.String("holder", "", "")
+	s.ignored.Var(new(timeflag.Value), "ttl", "")
+	s.ignored.String("write-out", "", "")
+	s.ignored.Bool("debug", false, "")
+	s.ignored.Bool("hex", false, "")
+	s.ignored.VisitAll(func(flag *pflag.Flag) { flag.Hidden = true })
+	shared.AddFlagSet(s.ignored)
 	return s
 }
 
@@ -45,7 +54,7 @@ func (s *settings) setClusterID(text string) (err error) {
 	if hex || len(digits) <= 16 {
 		base = 16
 	}
-	if s.clusterID, err = strconv.ParseUint(digits, base, 64); err != nil || s.clusterID == 0 {
+	if s.locks.ClusterID, err = strconv.ParseUint(digits, base, 64); err != nil || s.locks.ClusterID == 0 {
 		return errClusterID
 	}
 	return nil
@@ -53,87 +62,42 @@ func (s *settings) setClusterID(text string) (err error) {
 
 // load checks the flags, and completes them from the environment.
 func (s *settings) load() error {
+	flags := s.command.Flags()
 	for _, name := range []string{"prefix", "holder"} {
-		if err := connect.CheckValue(s.flags.Lookup(name), false); err != nil {
+		if err := connect.CheckValue(flags.Lookup(name), false); err != nil {
 			return err
 		}
 	}
-	if s.ttl.Duration < 2*time.Second || s.ttl.Duration%time.Second != 0 {
-		return usage("--ttl is %v; want whole seconds, at least 2", s.ttl.Duration)
+	if s.locks.TTL = s.ttl.Duration; s.locks.TTL < 2*time.Second || s.locks.TTL%time.Second != 0 {
+		return usage("--ttl is %v; want whole seconds, at least 2", s.locks.TTL)
 	}
-	return s.etcd.Load(s.args)
-}
-
-// complete adds the flags to a command's own Config.
-func (s *settings) complete(cfg etcdlock.Config) etcdlock.Config {
-	cfg.Prefix, cfg.Holder, cfg.TTL, cfg.ClusterID = s.prefix, s.holder, s.ttl.Duration, s.clusterID
-	return cfg
-}
-
-// action is a command's work. A shutdown signal ends its context, but not the connection, so that a lock can still be
-// released.
-type action func(context.Context, *etcdlock.Client) error
-
-// withClient connects, and calls use.
-func (s *settings) withClient(cfg etcdlock.Config, use action) error { return s.connect(cfg, 0, use) }
-
-// briefly is withClient for a command that only asks and answers, and so is under --command-timeout.
-func (s *settings) briefly(use action) error {
-	return s.connect(etcdlock.Config{}, s.etcd.CommandTimeout.Duration, use)
-}
-
-func (s *settings) connect(cfg etcdlock.Config, timeout time.Duration, use action) (err error) {
-	if err := s.load(); err != nil {
+	if err := s.etcd.Load(s.args); err != nil {
 		return err
 	}
-	shutdown := supervise.ShutdownContext()
-	wait := cmp.Or(s.etcd.DialTimeout.Duration, timeout)
-	start, cancel := within(shutdown, wait)
-	defer cancel()
-	endpoints, err := s.etcd.Endpoints(start)
-	if err != nil {
-		return cmp.Or(context.Cause(shutdown), err)
-	}
-	conn, err := s.etcd.Dial(start, endpoints)
-	if err != nil {
-		return cmp.Or(context.Cause(shutdown), err)
-	}
-	s.conn = conn
-	client, err := etcdlock.New(conn.Client, s.complete(cfg))
-	if err != nil {
-		return err
-	}
-	if wait > 0 {
-		err = awaitEtcd(start, client)
-	}
-	if err == nil {
-		ctx, cancel := within(shutdown, timeout)
-		defer cancel()
-		err = use(ctx, client)
-	}
-	client.Close()
-	if errors.Is(err, context.Canceled) && shutdown.Err() != nil {
-		return context.Cause(shutdown)
-	}
-	return conn.Explain(err)
-}
-
-// within is context.WithTimeout, but takes 0 for no timeout.
-func within(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
-	if timeout == 0 {
-		return ctx, func() {}
-	}
-	return context.WithTimeout(ctx, timeout)
-}
-
-// awaitEtcd reads until a quorum answers or ctx ends. Any answer will do: the command will meet a refusal itself.
-func awaitEtcd(ctx context.Context, client *etcdlock.Client) error {
-	for {
-		switch _, err := client.Inspect(ctx, "etcdlock-probe"); {
-		case ctx.Err() != nil && errors.Is(err, ctx.Err()):
-			return err
-		case !errors.Is(err, etcdlock.ErrUnavailable):
-			return nil
+	var unused []string
+	flags.Visit(func(flag *pflag.Flag) {
+		if json := flags.Lookup("json"); json != nil && flag.Name == "write-out" && flag.Value.String() == "json" {
+			_ = json.Value.Set("true")
+		} else if flag == s.ignored.Lookup(flag.Name) || flag.Name == "command-timeout" && !s.brief {
+			unused = append(unused, "--"+flag.Name)
 		}
+	})
+	if len(unused) > 0 {
+		say("%s ignores %s; see %s --help", s.command.Name(), strings.Join(unused, ", "), s.command.CommandPath())
 	}
+	return nil
+}
+
+// folder is what every key of the library's begins with.
+func (s *settings) folder() string { return strings.TrimRight(s.locks.Prefix, "/") + "/" }
+
+// keyForName explains a lock's key, as --long and etcdctl show it, that was given in place of its name. Such a name is
+// valid, but it is that of another lock.
+func (s *settings) keyForName(name string) error {
+	rest, inFolder := strings.CutPrefix(name, s.folder())
+	shard, meant, _ := strings.Cut(rest, "/")
+	if !inFolder || len(shard) != 2 || strings.Trim(shard, "0123456789") != "" || meant == "" {
+		return nil
+	}
+	return usage("%q is a key in etcd; the name of that lock is %q", name, meant)
 }

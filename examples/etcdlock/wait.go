@@ -4,13 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"os"
 	"strings"
 	"time"
 
-	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
 	"github.com/etcdlock/etcdlock"
@@ -18,63 +17,86 @@ import (
 	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/timeflag"
 )
 
-// waiting is how run and acquire wait for a lock. All its flags but --note are those of flock(1).
+// answerTime is how long etcd has to answer, however short -w is.
+const answerTime = time.Second
+
+// waiting is how run and acquire wait for a lock.
 type waiting struct {
-	nonblock, bounded, verbose bool
-	wait                       timeflag.Value
-	note                       string
-	progress                   io.Writer // for --verbose
+	*settings
+	nonblock, verbose bool
+	wait              timeflag.Value
+	note              string
+	progress          io.Writer // for --verbose
 }
 
-func newWaiting(cmd *cobra.Command, progress io.Writer) *waiting {
-	w, flags := &waiting{progress: progress}, cmd.Flags()
-	flags.BoolVarP(&w.nonblock, "nonblock", "n", false, "fail if the lock is held, whatever --wait says (also --nb)")
-	flags.VarP(&w.wait, "wait", "w", "fail if the lock is still held after this long; 0 is -n (also --timeout)")
-	flags.BoolVar(&w.verbose, "verbose", false, "say whom it waits for, and how long the lock took or why it was not taken")
-	flags.StringVar(&w.note, "note", "", "why the lock is held, in up to 256 bytes of `TEXT`; '' for none")
+func newWaiting(s *settings, flags *pflag.FlagSet, progress io.Writer) *waiting {
+	w := &waiting{settings: s, progress: progress}
+	flags.BoolVarP(&w.nonblock, "nonblock", "n", false, "fail if the lock is held, even with -w")
+	flags.VarP(&w.wait, "wait", "w", "fail after waiting this long; 0 is -n")
+	flags.BoolVar(&w.verbose, "verbose", false, "say whom it waits for, and for how long")
+	flags.StringVar(&w.note, "note", "", "why it is held: `TEXT` of up to 256 bytes")
+	flags.Var(&s.ttl, "ttl", "the lease, in whole seconds (default 10s)")
+	flags.Lookup("ttl").DefValue = ""
 	addFlockFlags(flags)
-	cmd.PreRunE = func(*cobra.Command, []string) error {
-		w.bounded = flags.Changed("wait")
-		return cmp.Or(refuseFlockFlags(flags), connect.CheckValue(flags.Lookup("note"), true))
-	}
 	return w
 }
 
-func (w *waiting) tell(message string) {
+// check completes the flags, before anything is connected.
+func (w *waiting) check(flags *pflag.FlagSet) error {
+	if w.nonblock = w.nonblock || flags.Changed("wait") && w.wait.Duration == 0; !w.nonblock {
+		w.maxWait = w.wait.Duration
+	}
+	return cmp.Or(refuseFlockFlags(flags), connect.CheckValue(flags.Lookup("note"), true))
+}
+
+func (w *waiting) tell(format string, args ...any) {
 	if w.verbose {
-		sayTo(w.progress, message)
+		sayTo(w.progress, format, args...)
 	}
 }
 
 func (w *waiting) acquire(ctx context.Context, client *etcdlock.Client, name string) (lock *etcdlock.Lock, err error) {
-	began := time.Now()
+	if slip := w.keyForName(name); slip != nil {
+		say("%v", slip)
+	}
 	defer func() {
 		if err == nil {
-			w.tell(fmt.Sprintf("getting lock took %.6f seconds", time.Since(began).Seconds()))
+			w.tell("getting lock took %.6f seconds", time.Since(w.began).Seconds())
 		}
 	}()
+	var options []etcdlock.Option
+	if w.note != "" {
+		options = append(options, etcdlock.WithNote(w.note))
+	}
 
-	// Acquire alone would ride out a wrong endpoint for ever.
-	options := noteOptions(w.note)
-	lock, err = client.TryAcquire(ctx, name, options...)
-	held, ok := errors.AsType[*etcdlock.HeldError](err)
-	left := w.wait.Duration - time.Since(began)
-	if !ok || w.nonblock || w.bounded && left <= 0 {
+	// The first attempt does not wait, since Acquire would ride out a wrong endpoint for ever. Under -w etcd has just
+	// answered, and the time that took says how long a grant's few round trips need on this link.
+	bounded, asked, limit := w.maxWait > 0, time.Now(), time.Duration(0)
+	if took := asked.Sub(w.began); bounded {
+		limit = max(w.maxWait-took, answerTime+2*took)
+	}
+	first, cancel := within(ctx, limit)
+	defer cancel()
+	lock, err = client.TryAcquire(first, name, options...)
+	held, refused := errors.AsType[*etcdlock.HeldError](err)
+	left := w.maxWait - time.Since(w.began)
+	if mayWait := refused || bounded && errors.Is(err, etcdlock.ErrUnavailable); !mayWait || w.nonblock || bounded && left <= 0 {
 		return lock, err
 	}
-	if w.bounded {
+
+	if bounded {
 		options = append(options, etcdlock.WithMaxWait(left))
 	}
-	if message := fmt.Sprintf("waiting for %q, held by %q with token %d", name, held.Holder, held.Token); w.verbose {
-		w.tell(message)
-	} else if term.IsTerminal(int(os.Stderr.Fd())) {
-		say(message)
+	if format := "waiting for %q, held by %q with token %d"; refused && w.verbose {
+		w.tell(format, name, held.Holder, held.Token)
+	} else if refused && term.IsTerminal(int(os.Stderr.Fd())) {
+		say(format, name, held.Holder, held.Token)
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
 	go reportOutages(ctx, client, name)
 	// A wait may be too short for a second answer. That is no outage, and the first answer stands.
-	short := w.bounded && left < time.Since(began)+time.Second
+	short := refused && bounded && left < time.Since(asked)+answerTime
 	if lock, err = client.Acquire(ctx, name, options...); short && errors.Is(err, etcdlock.ErrUnavailable) {
 		return nil, held
 	}
@@ -93,7 +115,7 @@ func reportOutages(ctx context.Context, client *etcdlock.Client, name string) {
 		_, err := client.Inspect(ctx, name)
 		wasAway := away
 		if away = errors.Is(err, etcdlock.ErrUnavailable); away && !wasAway && ctx.Err() == nil {
-			say(fmt.Sprintf("still waiting, but cannot %s", strings.TrimPrefix(err.Error(), "etcdlock: ")))
+			say("still waiting, but cannot %s", strings.TrimPrefix(err.Error(), "etcdlock: "))
 		}
 	}
 }

@@ -8,22 +8,19 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/etcdlock/etcdlock"
 )
 
-func watchCommand(s *settings) *cobra.Command {
-	cmd := &cobra.Command{
-		Use:   "watch [flags] NAME",
-		Short: "Show who holds a lock, now and at each change",
-		Long:  watchHelp,
-		Args:  exactArgs(1),
-	}
-	asJSON := cmd.Flags().Bool("json", false, "print a JSON object on each line")
-	cmd.RunE = func(_ *cobra.Command, args []string) error {
+func watchCommand(s *settings, flags *pflag.FlagSet) runner {
+	asJSON := flags.Bool("json", false, "print a JSON object on each line")
+	return func(args []string) error {
 		name := args[0]
-		return s.withClient(etcdlock.Config{}, func(ctx context.Context, client *etcdlock.Client) error {
+		if slip := s.keyForName(name); slip != nil {
+			say("%v", slip)
+		}
+		return s.withClient(func(ctx context.Context, client *etcdlock.Client) error {
 			// The next write may be days away, and "watch NAME | grep -m1 free" would not end until then.
 			ctx, cancel := context.WithCancelCause(ctx)
 			defer cancel(nil)
@@ -37,7 +34,7 @@ func watchCommand(s *settings) *cobra.Command {
 			for grant, err := range client.Observe(ctx, name) {
 				// An outage at the start is more likely a wrong endpoint, and ends this command as it does the others.
 				if errors.Is(err, etcdlock.ErrUnavailable) && shown != nil && ctx.Err() == nil {
-					say(fmt.Sprintf("%v; still watching", err))
+					say("%v; still watching", err)
 					away = true
 					continue
 				}
@@ -57,7 +54,6 @@ func watchCommand(s *settings) *cobra.Command {
 			return context.Cause(ctx)
 		})
 	}
-	return cmd
 }
 
 func printChange(s state, asJSON bool) error {

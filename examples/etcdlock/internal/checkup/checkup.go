@@ -6,7 +6,6 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -19,8 +18,7 @@ import (
 )
 
 const (
-	requestTimeout = 5 * time.Second
-	slowWrite      = 100 * time.Millisecond
+	slowWrite = 100 * time.Millisecond
 	// maxHistory is in revisions: about 500 MB of locks, and three times what an hour's retention keeps of 10 million
 	// locks a day.
 	maxHistory = 5_000_000
@@ -39,76 +37,75 @@ const (
 
 // Checkup is one examination of a cluster.
 type Checkup struct {
-	Etcd      *connect.Flags
-	Endpoints []string
-	Locks     etcdlock.Config // with a Prefix
-	Report    func(Level, string)
-}
-
-func (c *Checkup) report(level Level, format string, args ...any) {
-	c.Report(level, fmt.Sprintf(format, args...))
+	Etcd   *connect.Flags
+	Locks  etcdlock.Config
+	Folder string // what the keys of all locks begin with
+	Report func(level Level, format string, args ...any)
 }
 
 // Run reports each finding. It waits for the endpoints under start, and does the rest under ctx. It returns an error if
 // etcd was away, or the Config is invalid.
 func (c *Checkup) Run(ctx, start context.Context) error {
-	members := c.probeAll(start)
+	var endpoints []string
+	if err := connect.Insist(start, func() (err error) {
+		endpoints, err = c.Etcd.Endpoints(start)
+		return err
+	}); err != nil {
+		return err
+	}
+	members := c.probeAll(start, endpoints)
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
 	answered := c.checkEndpoints(members)
-	skip := func(why string) {
-		c.report(Unchecked, "the members, the permission, the speed of writes and compaction: %s", why)
-	}
 	if len(answered) == 0 {
-		c.report(Unchecked, "everything else: no endpoint could be asked")
-		return &connect.UnreachableError{Where: strings.Join(c.Endpoints, ","), Why: "no endpoint could be asked"}
+		c.Report(Unchecked, "everything else: no endpoint could be asked")
+		return &connect.UnreachableError{Where: strings.Join(endpoints, ","), Why: "no endpoint could be asked"}
 	}
 	same := c.checkIdentity(answered)
 	c.checkStatus(answered)
+	const rest = "the members, the permission, the speed of writes and compaction"
 	if !same {
-		skip("it is not clear which cluster is meant")
+		c.Report(Unchecked, rest+": it is not clear which cluster is meant")
 		return nil
 	}
-	usable := slices.IndexFunc(answered, func(m member) bool {
-		return m.status == nil || m.status.Leader != 0 && !m.status.IsLearner
-	})
-	if usable < 0 {
-		skip("no endpoint is a voting member with a leader")
-		return &connect.UnreachableError{Where: strings.Join(c.Endpoints, ","), Why: "no quorum"}
+	if !slices.ContainsFunc(answered, member.usable) {
+		c.Report(Unchecked, rest+": no endpoint is a voting member with a leader")
+		return &connect.UnreachableError{Where: strings.Join(endpoints, ","), Why: "no quorum"}
 	}
-	conn := answered[usable].conn
+	conn, err := c.Etcd.Dial(ctx, endpoints, endpoints) // as every other command connects
+	if err != nil {
+		c.Report(Unchecked, rest+": %v", err)
+		return err
+	}
 	c.checkMembership(ctx, conn, members)
-	err := c.checkLocks(ctx, conn)
+	err = c.checkLocks(ctx, conn)
 	c.checkCompaction(ctx, conn)
 	return cmp.Or(ctx.Err(), err)
 }
-
-// folder is what the keys of all locks begin with.
-func (c *Checkup) folder() string { return strings.TrimRight(c.Locks.Prefix, "/") + "/" }
 
 func (c *Checkup) checkLocks(ctx context.Context, conn *connect.Conn) error {
 	write, err := c.tryLock(ctx, conn)
 	switch err = conn.Explain(err); {
 	case err == nil:
-		c.report(OK, "a lock under %s was taken and released", c.folder())
+		c.Report(OK, "a lock under %s was taken and released", c.Folder)
 		if write > slowWrite {
-			c.report(Warn, "a write takes %v, which is slow; look at the network, and at "+
+			c.Report(Warn, "a write takes %v, which is slow; look at the network, and at "+
 				"etcd_disk_wal_fsync_duration_seconds", write.Round(time.Millisecond))
 		} else {
-			c.report(OK, "a write takes %v", write.Round(100*time.Microsecond))
+			c.Report(OK, "a write takes %v", write.Round(100*time.Microsecond))
 		}
 		return nil
 	case errors.Is(err, etcdlock.ErrUnavailable), errors.Is(err, etcdlock.ErrInvalid), ctx.Err() != nil:
-		c.report(Unchecked, "the permission and the speed of writes: %v", err)
+		c.Report(Unchecked, "the permission and the speed of writes: %v", err)
 		return err
 	case connect.Denied(err):
-		c.report(Fail, "no permission on %s (%v); check --prefix and --user, or run: "+
-			"etcdctl role grant-permission ROLE --prefix readwrite %[1]s", c.folder(), err)
+		c.Report(Fail, "no permission on %s (%v); check --prefix and --user, or run: "+
+			"etcdctl role grant-permission ROLE --prefix readwrite %[1]s", c.Folder, err)
 	default:
-		c.report(Fail, "a lock of our own failed (%v); mend the faults above, or see etcd's log", err)
+		c.Report(Fail, "a lock of our own failed (%v); mend the faults above, or see etcd's log", err)
 	}
-	c.report(Unchecked, "the speed of writes: no lock could be taken")
+	c.Report(Unchecked, "the speed of writes: no lock could be taken")
 	return nil
 }
 
@@ -135,29 +132,25 @@ func (c *Checkup) tryLock(ctx context.Context, conn *connect.Conn) (time.Duratio
 	slices.Sort(writes[:])
 
 	// That was one shard, and a role may cover only some.
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	_, err = conn.Get(ctx, c.folder(), clientv3.WithPrefix(), clientv3.WithCountOnly())
+	_, err = conn.Read(ctx, c.Folder, clientv3.WithPrefix(), clientv3.WithCountOnly())
 	return writes[1], err
 }
 
 // checkCompaction reads the past, since etcd does not tell its settings.
 func (c *Checkup) checkCompaction(ctx context.Context, conn *connect.Conn) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	now, err := conn.Get(ctx, c.folder())
+	now, err := conn.Read(ctx, c.Folder)
 	if err != nil {
-		c.report(Unchecked, "compaction: %v", conn.Explain(err))
+		c.Report(Unchecked, "compaction: %v", conn.Explain(err))
 		return
 	}
 	old := max(1, now.Header.Revision-maxHistory)
-	switch _, err := conn.Get(ctx, c.folder(), clientv3.WithRev(old)); {
+	switch _, err := conn.Read(ctx, c.Folder, clientv3.WithRev(old)); {
 	case errors.Is(err, rpctypes.ErrCompacted):
-		c.report(OK, "history has been compacted")
+		c.Report(OK, "history has been compacted")
 	case err != nil:
-		c.report(Unchecked, "compaction: %v", conn.Explain(err))
+		c.Report(Unchecked, "compaction: %v", conn.Explain(err))
 	default:
-		c.report(Warn, "history is not being compacted, or not yet: revisions %d to %d are all kept; start etcd with "+
+		c.Report(Warn, "history is not being compacted, or not yet: revisions %d to %d are all kept; start etcd with "+
 			"--auto-compaction-mode=periodic --auto-compaction-retention=1h", old, now.Header.Revision)
 	}
 }

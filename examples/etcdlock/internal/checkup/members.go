@@ -5,77 +5,82 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/connect"
-	"github.com/etcdlock/etcdlock/internal/task"
 )
 
 const defaultQuota = 2 << 30
 
-// firstGoodPatch has, for each minor version of etcd 3, the first release that checks nested transactions for quota
-// and permissions.
-var firstGoodPatch = map[int]int{5: 33, 6: 14, 7: 1}
+// These have the first release with a fix, for each minor version of etcd 3 that lacked it. From checksPermissions on, a
+// paused member also serves no stale linearizable read.
+var (
+	checksPermissions = map[int]int{4: 42, 5: 28, 6: 9}
+	checksQuota       = map[int]int{4: math.MaxInt, 5: 33, 6: 14, 7: 1}
+)
 
 // member is what one endpoint said.
 type member struct {
 	endpoint string
 	err      error
-	conn     *connect.Conn
-	header   *pb.ResponseHeader
+	header   *pb.ResponseHeader       // nil from a proxy that refuses the status
 	status   *clientv3.StatusResponse // nil if this user may not read it
 }
 
+func (m member) usable() bool { return m.status == nil || m.status.Leader != 0 && !m.status.IsLearner }
+
 // probeAll gives each endpoint a connection and a login of its own, since they may not be of one cluster.
-func (c *Checkup) probeAll(ctx context.Context) []member {
-	members := make([]member, len(c.Endpoints))
+func (c *Checkup) probeAll(ctx context.Context, endpoints []string) []member {
+	members := make([]member, len(endpoints))
 	var probes sync.WaitGroup
-	for i := range members {
+	for i, endpoint := range endpoints {
 		probes.Go(func() {
 			m := &members[i]
-			m.endpoint = c.Endpoints[i]
-			if m.conn, m.err = c.Etcd.DialOne(ctx, c.Endpoints, i); m.err == nil {
-				m.err = m.conn.Explain(m.probe(ctx))
-			}
+			_ = connect.Insist(ctx, func() error {
+				// An attempt that the deadline cut short says less than the one before it.
+				if latest := c.probe(ctx, endpoint, endpoints); ctx.Err() == nil || m.endpoint == "" {
+					*m = latest
+				}
+				if m.status != nil && m.status.Leader == 0 {
+					return etcdlock.ErrUnavailable
+				}
+				return m.err
+			})
 		})
 	}
 	probes.Wait()
 	return members
 }
 
-func (m *member) probe(ctx context.Context) error {
-	_, patient := ctx.Deadline()
-	if !patient {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, requestTimeout)
-		defer cancel()
+func (c *Checkup) probe(ctx context.Context, endpoint string, all []string) member {
+	conn, err := c.Etcd.Dial(ctx, []string{endpoint}, all)
+	if err != nil {
+		return member{endpoint: endpoint, err: err}
 	}
+	defer conn.Close()
+	ctx, cancel := context.WithTimeout(ctx, connect.Timeout)
+	defer cancel()
 	// The client's own Status would dial again.
-	remote := clientv3.RetryMaintenanceClient(m.conn.Client, m.conn.ActiveConnection())
-	maintenance := clientv3.NewMaintenanceFromMaintenanceClient(remote, m.conn.Client)
-	status, err := maintenance.Status(ctx, m.endpoint)
-	for err == nil {
-		m.header, m.status = status.Header, status
-		if status.Leader != 0 || !patient || !task.Sleep(ctx, 200*time.Millisecond) {
-			return nil
-		}
-		status, err = maintenance.Status(ctx, m.endpoint)
-	}
-	if !errors.Is(err, rpctypes.ErrPermissionDenied) { // Some releases keep the status for root.
-		return err
-	}
-	list, err := m.conn.MemberList(ctx, clientv3.WithSerializable())
+	remote := clientv3.RetryMaintenanceClient(conn.Client, conn.ActiveConnection())
+	status, err := clientv3.NewMaintenanceFromMaintenanceClient(remote, conn.Client).Status(ctx, endpoint)
 	if err == nil {
-		m.header = list.Header
+		return member{endpoint: endpoint, header: status.Header, status: status}
 	}
-	return err
+	if errors.Is(err, rpctypes.ErrPermissionDenied) { // Some releases keep the status for root.
+		var list *clientv3.MemberListResponse
+		if list, err = conn.MemberList(ctx, clientv3.WithSerializable()); err == nil {
+			return member{endpoint: endpoint, header: list.Header}
+		}
+	}
+	return member{endpoint: endpoint, err: conn.Explain(err)}
 }
 
 // checkEndpoints returns the members that answered.
@@ -85,12 +90,12 @@ func (c *Checkup) checkEndpoints(members []member) (answered []member) {
 		case m.err == nil:
 			answered = append(answered, m)
 		case isAway:
-			c.report(Unchecked, "the cluster, version and alarms of %s, which is unreachable: %s", m.endpoint, away.Why)
+			c.Report(Unchecked, "the cluster, version and alarms of %s, which is unreachable: %s", m.endpoint, away.Why)
 		case connect.Denied(m.err):
-			c.report(Fail, "no permission at %s (%v); check --user and its password, the certificate or the JWT",
+			c.Report(Fail, "no permission at %s (%v); check --user and its password, the certificate or the JWT",
 				m.endpoint, m.err)
 		default:
-			c.report(Unchecked, "the cluster, version and alarms of %s: %v", m.endpoint, m.err)
+			c.Report(Unchecked, "the cluster, version and alarms of %s: %v", m.endpoint, m.err)
 		}
 	}
 	return answered
@@ -98,6 +103,11 @@ func (c *Checkup) checkEndpoints(members []member) (answered []member) {
 
 // checkIdentity reports whether all are of one cluster, and of the right one.
 func (c *Checkup) checkIdentity(members []member) bool {
+	members = slices.DeleteFunc(slices.Clone(members), func(m member) bool { return m.header.GetClusterId() == 0 })
+	if len(members) == 0 {
+		c.Report(Unchecked, "the cluster's ID: no endpoint told it")
+		return true
+	}
 	id := members[0].header.ClusterId
 	switch {
 	case slices.ContainsFunc(members, func(m member) bool { return m.header.ClusterId != id }):
@@ -105,12 +115,12 @@ func (c *Checkup) checkIdentity(members []member) bool {
 		for _, m := range members {
 			each = append(each, fmt.Sprintf("%s is of %x", m.endpoint, m.header.ClusterId))
 		}
-		c.report(Fail, "the endpoints are of different clusters, so a lock can have two holders: %s; "+
+		c.Report(Fail, "the endpoints are of different clusters, so a lock can have two holders: %s; "+
 			"remove the strangers, and set --cluster-id", strings.Join(each, ", "))
 	case c.Locks.ClusterID != 0 && c.Locks.ClusterID != id:
-		c.report(Fail, "the cluster's ID is %x, and not %x; correct the endpoints or --cluster-id", id, c.Locks.ClusterID)
+		c.Report(Fail, "the cluster's ID is %x, and not %x; correct the endpoints or --cluster-id", id, c.Locks.ClusterID)
 	default:
-		c.report(OK, "the cluster's ID is %x; to accept no other, use --cluster-id %[1]x", id)
+		c.Report(OK, "the cluster's ID is %x; to accept no other, use --cluster-id %[1]x", id)
 		return true
 	}
 	return false
@@ -119,28 +129,35 @@ func (c *Checkup) checkIdentity(members []member) bool {
 func (c *Checkup) checkStatus(members []member) {
 	for _, m := range members {
 		if m.status == nil {
-			c.report(Unchecked, "the version, alarms and quota of %s: only root may read them there", m.endpoint)
+			c.Report(Unchecked, "the version, alarms and quota of %s: only root may read them there", m.endpoint)
 			continue
 		}
 		c.checkVersion(m)
 		c.checkQuota(m)
 		if m.status.Leader == 0 {
-			c.report(Warn, "%s has no leader, and can grant nothing; see that it reaches a majority of its peers", m.endpoint)
+			c.Report(Warn, "%s has no leader, and can grant nothing; see that it reaches a majority of its peers", m.endpoint)
 		}
 	}
 	c.checkAlarms(members)
 }
 
 func (c *Checkup) checkVersion(m member) {
+	const fixed = "at least 3.5.33, 3.6.14 or 3.7.1"
 	var major, minor, patch int
 	switch _, err := fmt.Sscanf(m.status.Version, "%d.%d.%d", &major, &minor, &patch); {
 	case err != nil:
-		c.report(Unchecked, "the version of %s: it says %q", m.endpoint, m.status.Version)
-	case major < 3 || major == 3 && (minor < 5 || patch < firstGoodPatch[minor]):
-		c.report(Fail, "%s runs etcd %s, which is too old to check every request for quota and permissions; "+
-			"upgrade to at least 3.5.33, 3.6.14 or 3.7.1", m.endpoint, m.status.Version)
+		c.Report(Unchecked, "the version of %s: it says %q", m.endpoint, m.status.Version)
+	case major < 3 || major == 3 && minor < 4:
+		c.Report(Fail, "%s runs etcd %s, which is too old; upgrade to %s", m.endpoint, m.status.Version, fixed)
+	case major == 3 && patch < checksQuota[minor]:
+		lacks := "does not check nested transactions against the quota"
+		if patch < checksPermissions[minor] {
+			lacks += " or for permissions, and can serve a stale read after a pause"
+		}
+		c.Report(Warn, "%s runs etcd %s, on which locks work, but which %s; upgrade to %s",
+			m.endpoint, m.status.Version, lacks, fixed)
 	default:
-		c.report(OK, "%s runs etcd %s", m.endpoint, m.status.Version)
+		c.Report(OK, "%s runs etcd %s", m.endpoint, m.status.Version)
 	}
 }
 
@@ -150,16 +167,16 @@ func (c *Checkup) checkQuota(m member) {
 	which := "its quota"
 	if m.status.DbSizeQuota == 0 {
 		which = "the default quota"
-		c.report(Unchecked, "the quota of %s, which etcd tells only from 3.6; its database is %s %s", m.endpoint, use, which)
+		c.Report(Unchecked, "the quota of %s, which etcd tells only from 3.6; its database is %s %s", m.endpoint, use, which)
 	}
 	switch {
 	case quota < 0:
-		c.report(OK, "%s has no quota", m.endpoint)
+		c.Report(OK, "%s has no quota", m.endpoint)
 	case 100*size/quota >= 80:
-		c.report(Warn, "the database of %s is %s %s; compact and defragment it, or raise --quota-backend-bytes",
+		c.Report(Warn, "the database of %s is %s %s; compact and defragment it, or raise --quota-backend-bytes",
 			m.endpoint, use, which)
 	case m.status.DbSizeQuota > 0:
-		c.report(OK, "the database of %s is %s %s", m.endpoint, use, which)
+		c.Report(OK, "the database of %s is %s %s", m.endpoint, use, which)
 	}
 }
 
@@ -179,22 +196,25 @@ func (c *Checkup) checkAlarms(members []member) {
 		if strings.Contains(alarm, pb.AlarmType_NOSPACE.String()) {
 			remedy = "compact, defragment each member"
 		}
-		c.report(Fail, "etcd grants no lock under an alarm (%s); %s, and then run: etcdctl alarm disarm",
+		c.Report(Fail, "etcd grants no lock under an alarm (%s); %s, and then run: etcdctl alarm disarm",
 			strings.TrimSpace(alarm), remedy)
 	}
 	if known && len(alarms) == 0 {
-		c.report(OK, "there is no alarm")
+		c.Report(OK, "there is no alarm")
 	}
 }
 
-// checkMembership goes by the IDs that the endpoints gave, since a member has many names, and by its address only for
-// an endpoint that gave none.
+// checkMembership goes by the IDs that the endpoints gave as well as by their addresses, since a member has many names.
 func (c *Checkup) checkMembership(ctx context.Context, conn *connect.Conn, members []member) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, connect.Timeout)
 	defer cancel()
 	list, err := conn.MemberList(ctx, clientv3.WithSerializable())
 	if err != nil {
-		c.report(Unchecked, "the members: %v", conn.Explain(err))
+		c.Report(Unchecked, "the members: %v", conn.Explain(err))
+		return
+	}
+	if slices.ContainsFunc(list.Members, func(peer *pb.Member) bool { return peer.ID == 0 }) || len(list.Members) == 0 {
+		c.Report(Unchecked, "the members: a proxy answered, which lists only itself; run check on the members too")
 		return
 	}
 	complete := true
@@ -203,19 +223,16 @@ func (c *Checkup) checkMembership(ctx context.Context, conn *connect.Conn, membe
 			continue
 		}
 		complete = false
-		c.report(Warn, "no endpoint answered as member %q, so it was not checked, and is no help when another fails; "+
+		c.Report(Warn, "no endpoint answered as member %q, so it was not checked, and is no help when another fails; "+
 			"add it to the endpoints: %s", peer.Name, strings.Join(peer.ClientURLs, ","))
 	}
 	if complete {
-		c.report(OK, "every voting member is among the endpoints")
+		c.Report(OK, "every voting member is among the endpoints")
 	}
 }
 
 func (m member) is(peer *pb.Member) bool {
-	if m.err == nil {
-		return m.header.MemberId == peer.ID
-	}
-	return slices.ContainsFunc(peer.ClientURLs, func(url string) bool {
+	return m.header.GetMemberId() == peer.ID || slices.ContainsFunc(peer.ClientURLs, func(url string) bool {
 		return url == m.endpoint || strings.HasSuffix(url, "://"+m.endpoint)
 	})
 }

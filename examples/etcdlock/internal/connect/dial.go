@@ -14,7 +14,6 @@ import (
 	"go.etcd.io/etcd/client/v3/credentials"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/grpclog"
 
 	"github.com/etcdlock/etcdlock"
@@ -22,6 +21,9 @@ import (
 
 // Stderr belongs to the job, and to one line for each failure.
 func init() { grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, io.Discard)) }
+
+// Timeout is how long a request may go unanswered before etcd counts as unavailable, as in the library.
+const Timeout = 5 * time.Second
 
 // UnreachableError says where etcd gave no answer, and why. It matches [etcdlock.ErrUnavailable].
 type UnreachableError struct{ Where, Why string }
@@ -63,39 +65,18 @@ type Conn struct {
 	dial  dialFailure
 }
 
-// Dial connects to the endpoints, and logs in if there is a user. The context bounds only that, and not the Conn's
-// life. If it has a deadline, etcd is waited for until then.
-func (f *Flags) Dial(ctx context.Context, endpoints []string) (*Conn, error) {
-	return f.dial(ctx, endpoints, endpoints[0])
-}
-
-// DialOne is Dial for the i'th endpoint alone, with the same choice of TLS as for all.
-func (f *Flags) DialOne(ctx context.Context, endpoints []string, i int) (*Conn, error) {
-	return f.dial(ctx, endpoints[i:i+1], endpoints[0])
-}
-
-func (f *Flags) dial(ctx context.Context, endpoints []string, first string) (*Conn, error) {
+// Dial connects to some or all of the endpoints, and logs in if there is a user. The first of all decides on TLS. The
+// context bounds only the login, and not the Conn's life.
+func (f *Flags) Dial(ctx context.Context, endpoints, all []string) (*Conn, error) {
 	config, err := f.config()
 	if err != nil {
 		return nil, err
 	}
-	transport, err := f.transport(first)
-	if err != nil {
-		return nil, err
-	}
-	c, login := &Conn{where: strings.Join(endpoints, ",")}, new(firstLogin)
-	login.deadline, _ = ctx.Deadline()
+	c := &Conn{where: strings.Join(endpoints, ",")}
 	config.Endpoints, config.Logger = endpoints, zap.NewNop()
 	config.DialOptions = []grpc.DialOption{
-		grpc.WithTransportCredentials(transport),
-		grpc.WithChainUnaryInterceptor(login.intercept, c.dial.record),
-		// By default gRPC waits ever longer between redials, and would sit out a lease after etcd had come back.
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff: backoff.Config{
-				BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second,
-			},
-			MinConnectTimeout: 20 * time.Second,
-		}),
+		grpc.WithTransportCredentials(f.transport(all[0], config.TLS)),
+		grpc.WithChainUnaryInterceptor(new(firstLogin).intercept, c.dial.record),
 	}
 	if f.token != "" { // This is what Config.Token does, which the etcd client has only from 3.7.
 		config.MaxUnaryRetries = 1 // or it would offer a refused token a hundred times
@@ -107,15 +88,39 @@ func (f *Flags) dial(ctx context.Context, endpoints []string, first string) (*Co
 	life, cancel := context.WithCancel(context.Background())
 	defer context.AfterFunc(ctx, cancel)()
 	config.Context = life
-	if c.Client, err = clientv3.New(*config); err != nil {
+	if c.Client, err = etcdlock.Connect(*config); err != nil {
 		return nil, c.Explain(err)
 	}
 	return c, nil
 }
 
+// Insist calls attempt, at most once a second, for as long as it fails with [etcdlock.ErrUnavailable] and ctx lasts. If
+// ctx has no deadline, there is only one attempt.
+func Insist(ctx context.Context, attempt func() error) error {
+	for _, patient := ctx.Deadline(); ; {
+		next, err := time.After(time.Second), attempt()
+		if !patient || !errors.Is(err, etcdlock.ErrUnavailable) || ctx.Err() != nil {
+			return err
+		}
+		select {
+		case <-next:
+		case <-ctx.Done():
+			return err
+		}
+	}
+}
+
+// Read is Get within [Timeout]. A member without a leader refuses it at once, and the etcd client then asks another.
+func (c *Conn) Read(ctx context.Context, key string, options ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), Timeout)
+	defer cancel()
+	return c.Get(ctx, key, options...)
+}
+
 // Explain turns an outage into an [*UnreachableError], unless there is more to it. Other errors stay as they are.
 func (c *Conn) Explain(err error) error {
-	outage := errors.Is(err, etcdlock.ErrUnavailable) || errors.Is(err, context.DeadlineExceeded)
+	outage := errors.Is(err, etcdlock.ErrUnavailable) || errors.Is(err, context.DeadlineExceeded) ||
+		errors.Is(err, rpctypes.ErrNoLeader)
 	if !outage || errors.Is(err, etcdlock.ErrLost) || errors.Is(err, etcdlock.ErrWrongCluster) {
 		return err
 	}

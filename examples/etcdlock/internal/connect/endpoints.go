@@ -6,7 +6,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/srv"
 )
@@ -39,8 +38,7 @@ func (f *Flags) loadEndpoints() error {
 	return nil
 }
 
-// Endpoints returns etcd's addresses: from DNS, if there is a domain. Lookups that fail are repeated until ctx's
-// deadline, if it has one.
+// Endpoints returns etcd's addresses: from DNS, if there is a domain.
 func (f *Flags) Endpoints(ctx context.Context) ([]string, error) {
 	if f.domain == "" {
 		return f.endpoints, nil
@@ -62,29 +60,22 @@ func (f *Flags) Endpoints(ctx context.Context) ([]string, error) {
 	return nil, &UnreachableError{f.domain + " (--discovery-srv)", "it has no SRV record for TLS (--insecure-discovery)"}
 }
 
+// lookUp is srv.GetClient, which takes no context.
 func (f *Flags) lookUp(ctx context.Context) ([]string, error) {
-	type answer struct {
-		found *srv.SRVClients
-		err   error
-	}
-	_, insist := ctx.Deadline()
-	failure, answers := errors.New("no answer from DNS"), make(chan answer, 1)
-	for due := time.After(0); ; {
-		select {
-		case <-due:
-			go func() { // GetClient takes no context.
-				found, err := srv.GetClient("etcd-client", f.domain, f.service)
-				answers <- answer{found, err}
-			}()
-		case a := <-answers:
-			if a.err == nil {
-				return a.found.Endpoints, nil
-			}
-			if failure, due = a.err, time.After(time.Second); !insist {
-				return nil, failure
-			}
-		case <-ctx.Done():
-			return nil, failure
+	var found *srv.SRVClients
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		found, err = srv.GetClient("etcd-client", f.domain, f.service)
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		if err != nil {
+			return nil, err
 		}
+		return found.Endpoints, nil
+	case <-ctx.Done():
+		return nil, errors.New("no answer from DNS")
 	}
 }

@@ -66,14 +66,6 @@ func AddFlags(command *pflag.FlagSet) *Flags {
 	set.IntVar(&f.maxReceive, "max-recv-bytes", 0, "accept no message larger than `BYTES`")
 	set.VisitAll(func(flag *pflag.Flag) { flag.Usage += " ($" + variable(flag) + ")" })
 	command.AddFlagSet(set)
-
-	// These only shape etcdctl's output.
-	command.Bool("debug", false, "")
-	command.Bool("hex", false, "")
-	command.String("write-out", "", "")
-	for _, ignored := range []string{"debug", "hex", "write-out"} {
-		command.Lookup(ignored).Hidden = true
-	}
 	return f
 }
 

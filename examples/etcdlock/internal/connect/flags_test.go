@@ -15,7 +15,7 @@ func TestKeepaliveSettingsReachTheEtcdClient(t *testing.T) {
 		variable, flag string
 		every, timeout time.Duration
 	}{
-		{"", "--debug", 10 * time.Second, 5 * time.Second},
+		{"", "--endpoints=a:1", 10 * time.Second, 5 * time.Second},
 		{"1m", "--keepalive-timeout=7", time.Minute, 7 * time.Second},
 	} {
 		set := pflag.NewFlagSet("", pflag.ContinueOnError)

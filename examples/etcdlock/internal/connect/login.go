@@ -3,31 +3,26 @@ package connect
 import (
 	"context"
 	"errors"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/connectivity"
 
-	"github.com/etcdlock/etcdlock/internal/hedge"
-	"github.com/etcdlock/etcdlock/internal/task"
+	"github.com/etcdlock/etcdlock"
 )
 
-const (
-	// maxLogins bounds those under way, since each costs a member a bcrypt hash and cron starts many commands at once.
-	// Two could meet the same member: gRPC's round robin starts anew as the others connect.
-	maxLogins    = 3
-	loginTimeout = maxLogins * hedge.Timeout // hedged logins multiply the time that a burst takes
-)
+// maxLogins bounds those under way, since each costs a member a bcrypt hash and cron starts many commands at once.
+// Two could meet the same member: gRPC's round robin starts anew as the others connect.
+const maxLogins = 3
 
 // firstLogin sees the login in clientv3.New through an election or an unresponsive member. The etcd client sends it
-// once, to any member. Later logins are part of the library's requests, which the library hedges itself.
-type firstLogin struct {
-	deadline time.Time // zero for the default, which is loginTimeout only while etcd is at work on a login
-	begun    atomic.Bool
-}
+// once, to any member. Later logins are part of the library's requests, which the library repeats itself.
+type firstLogin struct{ begun atomic.Bool }
 
 func (f *firstLogin) intercept(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn,
 	invoke grpc.UnaryInvoker, options ...grpc.CallOption,
@@ -36,37 +31,42 @@ func (f *firstLogin) intercept(ctx context.Context, method string, request, repl
 	if !ok || f.begun.Swap(true) {
 		return invoke(ctx, method, request, reply, conn, options...)
 	}
-	began, deadline := time.Now(), f.deadline
-	if deadline.IsZero() {
-		deadline = began.Add(loginTimeout)
-	}
-	hedger := &hedge.Hedger{Delay: time.Second, Tasks: new(task.Group)}
-	defer hedger.Tasks.Wait()
-	running := make(chan struct{}, maxLogins)
-	// Do gives up one Timeout after the time that it is given.
-	token, err := hedge.Do(ctx, hedger, deadline.Add(-hedge.Timeout), func(ctx context.Context) (string, error) {
-		atWork := len(running) > 0 && conn.GetState() == connectivity.Ready
-		if f.deadline.IsZero() && time.Since(began) >= hedge.Timeout && !atWork {
-			return "", hedge.Permanent(hedge.ErrNoAnswer)
-		}
-		select {
-		case running <- struct{}{}:
-		case <-ctx.Done():
-			return "", ctx.Err()
-		}
+	// Repeated logins multiply the time that a burst of them takes, so the limit is as many times longer.
+	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), maxLogins*Timeout)
+	defer cancel()
+	var attempts sync.WaitGroup
+	var running atomic.Int32
+	var answered sync.Once
+	result := etcdlock.ErrUnavailable
+	attempt := func() {
+		defer running.Add(-1)
 		var answer pb.AuthenticateResponse
 		// The options cannot be shared: gRPC writes the peer's address through one of them.
 		err := invoke(ctx, method, request, &answer, conn, grpc.WaitForReady(true))
-		if hedge.Transient(err) { // After an answer, no waiting attempt should take this one's place.
-			<-running
-		}
 		if rpctypes.ErrorDesc(err) == errNoPassword.Error() {
-			err = hedge.Permanent(errNoPassword)
+			err = errNoPassword
 		}
-		return answer.Token, err
-	})
-	login.Token = token
-	return err
+		if known := rpctypes.Error(err); err == nil || Denied(known) || errors.Is(known, rpctypes.ErrAuthNotEnabled) {
+			answered.Do(func() { login.Token, result = answer.Token, err })
+			cancel()
+		}
+	}
+	for began := time.Now(); ctx.Err() == nil; {
+		if atWork := running.Load() > 0 && conn.GetState() == connectivity.Ready; !atWork && time.Since(began) >= Timeout {
+			break
+		}
+		if running.Load() < maxLogins {
+			running.Add(1)
+			attempts.Go(attempt)
+		}
+		select {
+		case <-time.After(time.Second):
+		case <-ctx.Done():
+		}
+	}
+	cancel()
+	attempts.Wait()
+	return result
 }
 
 // errNoPassword is missing from rpctypes, and comes with the code of a transient failure.

@@ -2,6 +2,7 @@ package connect
 
 import (
 	"context"
+	"crypto/tls"
 	"net"
 	"strings"
 
@@ -10,17 +11,13 @@ import (
 )
 
 // transport follows the etcd client's rule, by which the first endpoint's scheme decides for all.
-func (f *Flags) transport(first string) (credentials.TransportCredentials, error) {
-	config, err := f.config()
-	if err != nil {
-		return nil, err
-	}
+func (f *Flags) transport(first string, config *tls.Config) credentials.TransportCredentials {
 	switch scheme, _, _ := strings.Cut(first, ":"); {
 	case strings.EqualFold(scheme, "http") && strings.Contains(first, "://"):
-	case strings.EqualFold(scheme, "https"), scheme == "unixs", config.TLS != nil:
-		return rereading{credentials.NewTLS(config.TLS), f}, nil
+	case strings.EqualFold(scheme, "https"), scheme == "unixs", config != nil:
+		return rereading{credentials.NewTLS(config), f}
 	}
-	return insecure.NewCredentials(), nil
+	return insecure.NewCredentials()
 }
 
 // rereading reads the files anew for each connection, since a standby can outlive a CA. The etcd client does that

@@ -27,7 +27,8 @@ const (
 type remains struct {
 	inGroup  bool  // something lives in the job's own group
 	strays   []int // what lives in other groups
-	starting bool  // some of either is ready to run, and has hardly run yet
+	unseen   bool  // something is left that the search may have missed
+	starting bool  // something is ready to run, and has hardly run yet
 }
 
 // job is the guard's state. Its times are on sharedClock.
@@ -43,7 +44,7 @@ type job struct {
 	killAt    time.Duration // set once TERM is due
 	group     int           // the command's pid, once it has started
 	exited    bool          // the command has, though what it started may not have
-	cutShort  bool          // the lock ended under the command
+	cutShort  bool          // the job was signalled, or has to stop
 	groupGone bool
 	result    Result
 }
@@ -76,13 +77,14 @@ func (j *job) step(o order) (over bool) {
 	j.reap()
 	now := sharedClock()
 	mustStop := o.Stop || now >= j.termAt()
+	j.cutShort = j.cutShort || mustStop || slices.Contains(endingSignals, os.Signal(o.Signal))
 	if j.endedAt == 0 && (mustStop || j.exited) {
 		j.endedAt, j.settledAt, j.result.Expired = now, now+settleTime, now >= j.termAt()
-		// A command that ends by itself may leave a daemon. Otherwise another session may be the work, as under su -c.
-		j.cutShort = !j.exited
 	}
 	if j.killAt == 0 && (mustStop || j.exited && j.settled(now)) {
 		j.killAt = min(sharedClock()+j.spec.KillAfter, j.deadline)
+		left := j.survivors()
+		j.result.Leftovers = !j.cutShort && (len(left.strays) > 0 || left.inGroup && !j.groupGone)
 		if sharedClock() < j.deadline {
 			j.signalAll(syscall.SIGTERM, syscall.SIGCONT) // a stopped process could not act on TERM
 		}
@@ -106,13 +108,17 @@ func (j *job) step(o order) (over bool) {
 	}
 	// A zombie that its parent never reaps keeps the group in being. A search can tell it from the living, but can miss
 	// a child that is forked meanwhile, so it counts only after KILL.
-	left := survivors(j.group, j.cutShort)
-	if len(left.strays) > 0 || !j.groupGone && (left.inGroup || !killing) {
+	left := j.survivors()
+	if len(left.strays) > 0 || left.unseen || !j.groupGone && (left.inGroup || !killing) {
 		return false
 	}
 	j.terminal.finish(j.result.Code)
 	return true
 }
+
+// survivors spares other sessions, as daemons, only after a clean exit that nothing here asked for. Otherwise they may be
+// the work itself, as under su -c. A time limit inside the job shows only in its exit code.
+func (j *job) survivors() remains { return survivors(j.group, j.cutShort || j.result.Code != 0) }
 
 func (j *job) settled(now time.Duration) bool {
 	if survivors(j.group, false).starting {
@@ -226,7 +232,7 @@ func (j *job) signal(signals ...syscall.Signal) {
 // signalAll also reaches what has moved to another group, as timeout(1) and an interactive shell's commands do.
 func (j *job) signalAll(signals ...syscall.Signal) {
 	j.signal(signals...)
-	for _, pid := range survivors(j.group, j.cutShort).strays {
+	for _, pid := range j.survivors().strays {
 		kill(pid, signals...)
 	}
 }

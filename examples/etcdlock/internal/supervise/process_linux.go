@@ -42,6 +42,8 @@ func survivors(group int, daemons bool) (left remains) {
 			children[p.parent] = append(children[p.parent], p)
 		}
 	}
+	// The search misses a child that is forked meanwhile. With daemons counted, the guard's having no child is exact.
+	left.unseen = daemons
 	session, _ := unix.Getsid(0)
 	for queue := children[os.Getpid()]; len(queue) > 0; queue = queue[1:] {
 		p := queue[0]

@@ -41,10 +41,11 @@ type Lease interface {
 
 // Result is how a job ended.
 type Result struct {
-	Started bool
-	Expired bool   // the guard stopped the job because the deadline drew near
-	Code    int    // for [Exit]
-	Problem string // why the job could not start
+	Started   bool
+	Expired   bool   // the guard stopped the job because the deadline drew near
+	Leftovers bool   // the command exited unasked, and what it left behind was stopped
+	Code      int    // for [Exit]
+	Problem   string // why the job could not start
 }
 
 // KilledBy is the code for an end by a signal. It is negative until [Exit], so that a job's own "exit 130" is not

@@ -13,9 +13,11 @@ import (
 	"time"
 )
 
-// forwardedSignals are passed on to the job's process group.
-var forwardedSignals = append([]os.Signal{syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGALRM, syscall.SIGWINCH},
-	shutdownSignals...)
+// forwardedSignals are passed on to the job's process group. A job may take any of the endingSignals as an order to end.
+var (
+	endingSignals    = append([]os.Signal{syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGALRM}, shutdownSignals...)
+	forwardedSignals = append([]os.Signal{syscall.SIGWINCH}, endingSignals...)
+)
 
 // Guard is the wrapper's handle on the guard. It runs one job.
 type Guard struct {
@@ -25,12 +27,16 @@ type Guard struct {
 	socket   *os.File
 	orders   *gob.Encoder
 	reports  <-chan report
+	heir     bool // if the guard dies, the wrapper's descendants in other groups are all the job's
 }
 
 // Start starts a guard, which waits for its job. No job starts once shutdown, from [ShutdownContext], has ended.
 func Start(shutdown context.Context) (*Guard, error) {
 	g := &Guard{shutdown: shutdown, signals: make(chan os.Signal, 32)}
 	notify(g.signals, shutdownSignals...)
+	if g.heir = len(survivors(syscall.Getpgrp(), true).strays) == 0; g.heir { // An exec can hand children down.
+		adoptOrphans()
+	}
 	path, err := ownExecutable()
 	if err != nil {
 		return nil, err
@@ -85,15 +91,29 @@ func (g *Guard) Run(job Job, lease Lease, renewed <-chan struct{}) (Result, erro
 			}
 		case r, ok := <-g.reports:
 			if !ok {
-				if group != 0 {
-					kill(-group, syscall.SIGKILL)
-				}
+				g.killOrphans(group)
 				return Result{}, errors.New("the job's guard died, so the job was killed")
 			}
 			if r.Done {
 				return r.Result, nil
 			}
 			group = r.Group
+		}
+	}
+}
+
+// killOrphans kills the job of a guard that has died.
+func (g *Guard) killOrphans(group int) {
+	if group != 0 {
+		kill(-group, syscall.SIGKILL)
+	}
+	for ; g.heir; time.Sleep(10 * time.Millisecond) {
+		orphans := survivors(syscall.Getpgrp(), true).strays
+		if len(orphans) == 0 {
+			return
+		}
+		for _, pid := range orphans {
+			kill(pid, syscall.SIGKILL)
 		}
 	}
 }

@@ -3,6 +3,7 @@ package timeflag
 
 import (
 	"errors"
+	"strconv"
 	"strings"
 	"time"
 )
@@ -15,10 +16,10 @@ type Value struct{ time.Duration }
 
 // Set parses the argument.
 func (d *Value) Set(s string) error {
-	if strings.Trim(s, "0123456789.") == "" {
-		s += "s"
-	}
 	parsed, err := time.ParseDuration(s)
+	if seconds, notNumber := strconv.ParseFloat(strings.TrimSpace(s), 64); notNumber == nil { // such as 0.5 or 1e1
+		parsed, err = time.ParseDuration(strconv.FormatFloat(seconds, 'f', -1, 64) + "s")
+	}
 	if err != nil || parsed < 0 {
 		return ErrSyntax
 	}
