@@ -1,3 +1,3 @@
-// Package compat tests today's command beside that of the released commit, which the file released names. It needs
-// the repository's history. The script .ci/api compares the API with the same commit's.
+// Package compat tests today's command and library beside those of the released commits, which the file named released
+// lists, oldest first. It needs the repository's history. The script .ci/api compares the API with the same commits'.
 package compat
