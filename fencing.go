@@ -5,7 +5,8 @@ import (
 	"fmt"
 	"math"
 	"strconv"
-	"sync"
+
+	"github.com/etcdlock/etcdlock/internal/gate"
 )
 
 // Token is a fencing token: the etcd revision at which a lock was granted. It is above zero, and each grant of a name
@@ -28,22 +29,7 @@ func ParseToken(s string) (Token, error) {
 // Fence guards one resource, in the process that has it, with the tokens of one lock name. It remembers the largest
 // token that it has seen, its high-water mark. The zero value is ready, and keeps the mark in memory: use [NewFence] if
 // the resource outlasts the process. A Fence is safe for concurrent use, and must not be copied.
-type Fence struct {
-	mu      sync.Mutex
-	largest Token
-	calls   int // running or waiting
-	// turn is full while a call runs. It exists only while there are calls, because a channel that outlived them would
-	// tie the Fence to one testing/synctest bubble.
-	turn chan struct{}
-
-	store *markStore // nil for a Fence in memory; a pointer, so that Fence is comparable
-}
-
-// A markStore makes a Fence's high-water mark last. Only the call whose turn it is may use it.
-type markStore struct {
-	save  func(Token) error
-	saved Token
-}
+type Fence gate.Gate
 
 // NewFence returns a Fence whose high-water mark outlasts the process. Pass the token that was last saved as largest,
 // or 0 if there is none. If largest is negative, every call is [ErrInvalid].
@@ -53,11 +39,19 @@ type markStore struct {
 // one at a time, never beside an access, and never with a smaller token than before. They must not use the Fence. With
 // a nil save, nothing is saved.
 func NewFence(largest Token, save func(Token) error) *Fence {
-	f := &Fence{largest: largest}
-	if save != nil {
-		f.store = &markStore{save: save, saved: largest}
+	if largest < 0 { // To take a damaged mark for none would let every old token in.
+		err := invalid(fmt.Sprintf("NewFence got %d as largest; want the saved token, or 0", largest))
+		return (*Fence)(gate.Broken(err))
 	}
-	return f
+	return (*Fence)(gate.New(int64(largest), func(token int64) error {
+		if save == nil {
+			return nil
+		}
+		if err := save(Token(token)); err != nil {
+			return fmt.Errorf("etcdlock: save fencing token %d: %w", token, err)
+		}
+		return nil
+	}))
 }
 
 // Do runs access and returns its error, unless the fence has seen a larger token: then it returns a [*StaleError].
@@ -65,7 +59,8 @@ func NewFence(largest Token, save func(Token) error) *Fence {
 // the same Fence.
 //
 // The high-water mark rises as a call arrives, and stays even if access fails or panics. A new holder therefore waits
-// for the access that is running, and for none of the old holder's calls that are waiting.
+// for the access that is running, and for none of the old holder's calls that are waiting. Do cannot interrupt access,
+// so access must not wait for a holder. [FenceHandler] and package grpcfence do interrupt their handlers.
 //
 // Send reads through the fence as well as writes. Otherwise an old holder can still write between the new holder's
 // read and its first write.
@@ -82,63 +77,17 @@ func (f *Fence) DoContext(ctx context.Context, token Token, access func() error)
 	if access == nil {
 		return invalid("access is nil; want a function")
 	}
-	if err := f.admit(ctx, token); err != nil {
+	leave, err := (*gate.Gate)(f).Enter(ctx, gateCall(token))
+	if err != nil {
 		return err
 	}
-	turn := f.join()
-	defer f.leave()
-	select {
-	case turn <- struct{}{}:
-		defer func() { <-turn }()
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-	// This is the check that safety rests on. A larger token that arrives after it waits for the turn.
-	if err := f.admit(ctx, token); err != nil {
-		return err
-	}
-	if f.store != nil && token > f.store.saved {
-		if err := f.store.save(token); err != nil {
-			return fmt.Errorf("etcdlock: save fencing token %d: %w", token, err)
-		}
-		f.store.saved = token
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-	}
+	defer leave()
 	return access()
 }
 
-// admit raises the high-water mark to token, unless the caller has left or the token is stale.
-func (f *Fence) admit(ctx context.Context, token Token) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	switch {
-	case f.largest < 0: // To take a damaged mark for none would let every old token in.
-		return invalid(fmt.Sprintf("NewFence got %d as largest; want the saved token, or 0", f.largest))
-	case token < f.largest:
-		return &StaleError{Token: token, Largest: f.largest}
-	}
-	f.largest = token
-	return nil
-}
-
-func (f *Fence) join() (turn chan struct{}) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.calls++; f.calls == 1 {
-		f.turn = make(chan struct{}, 1)
-	}
-	return f.turn
-}
-
-func (f *Fence) leave() {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.calls--; f.calls == 0 {
-		f.turn = nil
+func gateCall(token Token) gate.Call {
+	return gate.Call{
+		Token: int64(token),
+		Stale: func(largest int64) error { return &StaleError{Token: token, Largest: Token(largest)} },
 	}
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"io"
 	"net/http"
+
+	"github.com/etcdlock/etcdlock/internal/gate"
 )
 
 // TokenHeader is the request header that carries a fencing token, in decimal.
@@ -28,8 +30,14 @@ const maxReadAhead = 64 << 10
 // The fence function is called concurrently, and must return the same Fence for the same resource every time. Like
 // [http.Handle], FenceHandler panics if an argument is nil.
 //
-// The Fence is held until next returns, so requests for one resource run one at a time, and a client that stalls while
-// next reads or writes a body holds up the others: set the server's ReadTimeout and WriteTimeout.
+// The Fence is held until next returns, so requests for one resource run one at a time. A larger token interrupts the
+// running request: its context ends, and its reads and writes fail, with a [*StaleError] as the cause. The interrupted
+// request is answered with 412, though next may have done some of its work. There are two exceptions. A response that
+// had begun is aborted, with [http.ErrAbortHandler]. And if next still reports success, with a status below 400 and up
+// to 64 KiB of body, that response is sent, unless the method is GET.
+//
+// The ResponseWriter that next gets is an [http.Flusher] and an [http.Hijacker], and works with
+// [http.ResponseController].
 //
 // A request whose client has gone stops waiting. Over HTTP/1 the server notices that only once the body has been read,
 // so FenceHandler reads a body of up to 64 KiB before it waits. A request with a larger or chunked body, or an Expect
@@ -69,10 +77,7 @@ func FenceHandler(fence func(*http.Request) *Fence, next http.Handler) http.Hand
 			return
 		}
 		readAhead(r)
-		err = f.DoContext(r.Context(), token, func() error {
-			next.ServeHTTP(w, r)
-			return nil
-		})
+		err = gate.ServeHTTP((*gate.Gate)(f), gateCall(token), next, w, r)
 		if stale, ok := errors.AsType[*StaleError](err); ok {
 			w.Header().Set(largestHeader, stale.Largest.String())
 			refuseRequest(w, stale.Error(), http.StatusPreconditionFailed)

@@ -14,12 +14,16 @@ import (
 
 func Example() {
 	var fence etcdlock.Fence
-	guard := grpcfence.UnaryServerInterceptor(func(context.Context, string, any) (*etcdlock.Fence, error) {
+	fenceOf := func(context.Context, string, any) (*etcdlock.Fence, error) {
 		return &fence, nil // or nil, for a method that is not fenced
-	})
+	}
 	client, stop := start(unaryService{handle: succeed},
-		[]grpc.ServerOption{grpc.ChainUnaryInterceptor(guard)},             // for grpc.NewServer
-		grpc.WithChainUnaryInterceptor(grpcfence.UnaryClientInterceptor())) // for grpc.NewClient
+		[]grpc.ServerOption{ // for grpc.NewServer
+			grpc.ChainUnaryInterceptor(grpcfence.UnaryServerInterceptor(fenceOf)),
+			grpc.ChainStreamInterceptor(grpcfence.StreamServerInterceptor(fenceOf)),
+		},
+		grpc.WithChainUnaryInterceptor(grpcfence.UnaryClientInterceptor()), // for grpc.NewClient
+		grpc.WithChainStreamInterceptor(grpcfence.StreamClientInterceptor()))
 	defer stop()
 
 	for _, token := range []etcdlock.Token{33, 34, 33} {

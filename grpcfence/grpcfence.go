@@ -1,6 +1,6 @@
 // Package grpcfence carries fencing tokens over gRPC. A holder adds its token to a call with [WithToken], the server
 // runs the call inside an [etcdlock.Fence] with [UnaryServerInterceptor], and [UnaryClientInterceptor] turns a refusal
-// back into an [*etcdlock.StaleError].
+// back into an [*etcdlock.StaleError]. [StreamServerInterceptor] and [StreamClientInterceptor] do the same for streams.
 //
 // The token travels in decimal, as the one value of the metadata key fencing-token. A refusal has a
 // google.rpc.ErrorInfo detail with the domain etcdlock:
@@ -10,7 +10,7 @@
 //	malformed, or more than one INVALID_ARGUMENT     FENCING_TOKEN_MALFORMED
 //	stale                       FAILED_PRECONDITION  FENCING_TOKEN_STALE      token and largest, in decimal
 //
-// Later versions keep this wire form, and programs in other languages may follow it. For streams, see the example.
+// Later versions keep this wire form, and programs in other languages may follow it.
 package grpcfence
 
 import (
@@ -24,6 +24,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/internal/gate"
 )
 
 // WithToken returns a context whose gRPC calls carry token, in place of any that ctx has. Other metadata is kept.
@@ -51,6 +52,9 @@ func WithToken(ctx context.Context, token etcdlock.Token) context.Context {
 // came. That handler may check the token itself, as with an [etcdlock.SQLFence]. If any handler returns an
 // [*etcdlock.StaleError] for the call's token, the caller gets it as a refusal.
 //
+// A larger token interrupts the running call: the handler's context ends, with an [*etcdlock.StaleError] as its cause.
+// If the handler then returns an error, the caller gets a refusal, though the handler may have done some of its work.
+//
 // The Fence is held until the handler returns, and work that outlives the handler is not fenced. Authenticate in an
 // earlier interceptor: a token is not a credential, and one that is too large shuts every holder out.
 func UnaryServerInterceptor(
@@ -72,30 +76,40 @@ func UnaryServerInterceptor(
 		case err == nil:
 			resp, err = runFenced(withoutToken(ctx), f, token, req, handler)
 		}
-		// A refusal of another token, which the handler met under a lock of its own, says nothing about the caller's.
-		if stale, ok := errors.AsType[*etcdlock.StaleError](err); ok && stale.Token == token {
-			return nil, encodeStale(stale)
-		}
-		return resp, err
+		return resp, encodeStale(err, token)
 	}
 }
 
 func runFenced(
 	ctx context.Context, f *etcdlock.Fence, token etcdlock.Token, req any, handler grpc.UnaryHandler,
-) (resp any, err error) {
-	refusal := f.DoContext(ctx, token, func() error {
-		resp, err = handler(ctx, req)
-		return nil
-	})
+) (any, error) {
+	h, ctx := gate.NewHandler(ctx)
+	defer h.Close()
+	leave, err := enter(ctx, f, token, h)
+	if err != nil {
+		return nil, err
+	}
+	defer leave()
+	resp, err := handler(ctx, req)
+	if err != nil && h.Err() != nil {
+		return nil, h.Err()
+	}
+	return resp, err
+}
+
+// enter starts an access that a larger token interrupts. Its error has the status to send.
+func enter(ctx context.Context, f *etcdlock.Fence, token etcdlock.Token, h *gate.Handler) (leave func(), err error) {
+	stale := func(largest int64) error {
+		return encodeStale(&etcdlock.StaleError{Token: token, Largest: etcdlock.Token(largest)}, token)
+	}
+	leave, err = (*gate.Gate)(f).Enter(ctx, gate.Call{Token: int64(token), Stale: stale, Handler: h})
 	switch {
-	case refusal == nil:
-		return resp, err
-	case errors.Is(refusal, etcdlock.ErrStale):
-		return nil, refusal
+	case err == nil, errors.Is(err, etcdlock.ErrStale):
+		return leave, err
 	case ctx.Err() != nil:
 		return nil, status.FromContextError(ctx.Err()).Err()
 	}
-	return nil, status.Error(codes.Unavailable, refusal.Error())
+	return nil, status.Error(codes.Unavailable, err.Error())
 }
 
 // withoutToken clears the outgoing metadata too, since an earlier interceptor may have copied the incoming to it.
@@ -121,15 +135,19 @@ func UnaryClientInterceptor() grpc.UnaryClientInterceptor {
 		ctx context.Context, method string, req, reply any,
 		cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption,
 	) error {
-		md, _ := metadata.FromOutgoingContext(ctx)
-		values := md.Get(tokenKey)
-		if len(values) == 0 {
-			return invoker(ctx, method, req, reply, cc, opts...)
-		}
-		token, err := parseToken(values)
+		token, err := outgoingToken(ctx)
 		if err != nil {
 			return err
 		}
 		return decodeStale(invoker(ctx, method, req, reply, cc, opts...), token)
 	}
+}
+
+// outgoingToken returns the token that a call with ctx carries, or 0 if it has none.
+func outgoingToken(ctx context.Context) (etcdlock.Token, error) {
+	md, _ := metadata.FromOutgoingContext(ctx)
+	if values := md.Get(tokenKey); len(values) > 0 {
+		return parseToken(values)
+	}
+	return 0, nil
 }

@@ -336,6 +336,33 @@ func TestCallsThatTimeOutLeaveTheBacklog(t *testing.T) {
 	})
 }
 
+func TestLargerTokenInterruptsACallAndWaitsForItsHandler(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
+		began := time.Now()
+		var first sync.Once
+		call := serve(t, guardedBy(new(etcdlock.Fence)), func(ctx context.Context) (err error) {
+			first.Do(func() {
+				<-ctx.Done()
+				wantStale(t, context.Cause(ctx), 5, 6)
+				time.Sleep(time.Hour)
+				err = ctx.Err()
+			})
+			return err
+		}, decoding)
+		var calls sync.WaitGroup
+		defer calls.Wait()
+		for range 2 { // The second call has an equal token, which must interrupt nothing.
+			calls.Go(func() { wantStale(t, call(grpcfence.WithToken(t.Context(), 5)), 5, 6) })
+			synctest.Wait()
+		}
+		time.Sleep(time.Minute)
+		wantCode(t, call(grpcfence.WithToken(t.Context(), 6)), codes.OK)
+		if took := time.Since(began); took != time.Minute+time.Hour {
+			t.Errorf("the successor got in after %v, want an hour after it arrived", took)
+		}
+	})
+}
+
 func TestNilFenceFunctionIsRejectedAtOnce(t *testing.T) {
 	defer func() {
 		if err, _ := recover().(error); !errors.Is(err, etcdlock.ErrInvalid) {

@@ -1,6 +1,7 @@
 package grpcfence
 
 import (
+	"errors"
 	"fmt"
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
@@ -55,7 +56,13 @@ func parseToken(values []string) (etcdlock.Token, error) {
 	return token, nil
 }
 
-func encodeStale(stale *etcdlock.StaleError) error {
+// encodeStale returns err unchanged unless it is a refusal of the caller's token. A refusal of another token, which the
+// handler met under a lock of its own, says nothing about the caller's.
+func encodeStale(err error, token etcdlock.Token) error {
+	stale, ok := errors.AsType[*etcdlock.StaleError](err)
+	if !ok || stale.Token != token {
+		return err
+	}
 	return refuse(stale, codes.FailedPrecondition, reasonStale,
 		map[string]string{refusedField: stale.Token.String(), largestField: stale.Largest.String()})
 }
@@ -63,7 +70,7 @@ func encodeStale(stale *etcdlock.StaleError) error {
 // decodeStale returns err unchanged unless it is a refusal of sent. A server may pass on a refusal of its own token.
 func decodeStale(err error, sent etcdlock.Token) error {
 	s := status.Convert(err)
-	if s.Code() != codes.FailedPrecondition {
+	if sent == 0 || s.Code() != codes.FailedPrecondition {
 		return err
 	}
 	for _, detail := range s.Details() {

@@ -162,6 +162,17 @@ func TestCallerWhoLeavesDuringTheSaveDoesNotRun(t *testing.T) {
 	isError(t, fence.DoContext(ctx, 5, noAccess(t)), context.Canceled)
 }
 
+// A call is not yet running during its save, so nothing could interrupt it once it had started.
+func TestCallThatIsOvertakenDuringItsSaveDoesNotRun(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
+		fence := etcdlock.NewFence(0, func(etcdlock.Token) error { time.Sleep(time.Second); return nil })
+		old := later(func() error { return fence.Do(5, noAccess(t)) })
+		synctest.Wait()
+		noError(t, fence.Do(6, emptyAccess))
+		isError(t, old(), etcdlock.ErrStale)
+	})
+}
+
 func TestMarkRaisedByACallerWhoLeftIsSavedBeforeItsAccess(t *testing.T) {
 	faketime.Test(t, func(t *testing.T) {
 		var saved etcdlock.Token

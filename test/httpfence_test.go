@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"runtime"
 	"slices"
 	"strings"
@@ -163,6 +164,7 @@ func TestFenceHandlerRejectsNilAtOnce(t *testing.T) {
 	}
 }
 
+// An equal token interrupts nothing, so only the server's timeout can let the same holder's next request in.
 func TestReadTimeoutFreesTheFenceFromAStalledBody(t *testing.T) {
 	t.Parallel()
 	entered, stalledRead := make(chan struct{}), make(chan error, 1)
@@ -184,16 +186,16 @@ func TestReadTimeoutFreesTheFenceFromAStalledBody(t *testing.T) {
 	defer running.Wait()
 	defer stalled.Close()
 	<-entered
-	if status, err := fencedStatus(server.Client(), newFencedRequest(t, server.URL, nil), 6); status != 200 || err != nil {
-		t.Errorf("the new holder got %d, %v", status, err)
+	if status, err := fencedStatus(server.Client(), newFencedRequest(t, server.URL, nil), 5); status != 200 || err != nil {
+		t.Errorf("the next request got %d, %v", status, err)
 	}
 	select {
 	case err := <-stalledRead:
-		if err == nil {
-			t.Error("the stalled body was read to its end")
+		if !errors.Is(err, os.ErrDeadlineExceeded) {
+			t.Errorf("the stalled read ended with %v, want the server's timeout", err)
 		}
 	default:
-		t.Error("the new holder got in beside the old one")
+		t.Error("the next request got in beside the stalled one")
 	}
 }
 

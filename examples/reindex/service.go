@@ -13,7 +13,6 @@ import (
 	"path/filepath"
 	"runtime"
 	"sync"
-	"time"
 
 	"github.com/etcdlock/etcdlock"
 )
@@ -56,8 +55,7 @@ func startService(path string) (*service, string, error) {
 	if err != nil {
 		return nil, "", err
 	}
-	// Without timeouts, a holder that paused halfway through a body would keep the fence from its successor.
-	s.server = &http.Server{Handler: mux, ReadTimeout: 10 * time.Second, WriteTimeout: 20 * time.Second}
+	s.server = &http.Server{Handler: mux}
 	s.served.Go(func() { s.err = s.server.Serve(listener) })
 	return s, listener.Addr().String(), nil
 }
