@@ -88,7 +88,7 @@ func (f *SQLFence) Schema() string { return f.schema }
 //
 // Call Check first in tx: what tx read earlier is not fenced, and on MySQL an earlier read fixes the snapshot that
 // later reads see. If a later transaction will write what this one reads, Check here too, and commit: a rollback undoes
-// the raise.
+// the raise. On MySQL, run no DDL in tx: it commits tx and frees the row.
 //
 // On any error, roll tx back. Check does not end it, so it cannot stop a caller that writes in spite of a refusal. An
 // error from the database is wrapped. Run the whole transaction again after a conflict, a deadlock or a lock timeout:
@@ -178,11 +178,12 @@ func raiseSQLite(ctx context.Context, tx *sql.Tx, table, name string, token int6
 
 // raiseMySQL reads the token back, because the count of affected rows cannot tell an equal token from a stale one. The
 // read is a locking one: a plain read could answer from an old snapshot. The name travels in hex, because drivers send
-// bytes as text, which the server may convert from the client's character set.
+// bytes as text, which the server may convert from the client's character set. The cast is for drivers that
+// quote parameters: MySQL would then compare as text, in which 999 is above 1000, and MariaDB as floating point.
 func raiseMySQL(ctx context.Context, tx *sql.Tx, table, name string, token int64) (largest int64, err error) {
 	key := hex.EncodeToString([]byte(name))
 	_, err = tx.ExecContext(ctx, "INSERT INTO "+table+" (name, token) VALUES (UNHEX(?), ?)"+
-		" ON DUPLICATE KEY UPDATE token = GREATEST(token, ?)", key, token, token)
+		" ON DUPLICATE KEY UPDATE token = GREATEST(token, CAST(? AS SIGNED))", key, token, token)
 	if err != nil {
 		return 0, err
 	}

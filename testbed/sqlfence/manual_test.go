@@ -5,7 +5,10 @@ import (
 	"database/sql"
 	"encoding/hex"
 	"errors"
+	"fmt"
+	"math"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -73,9 +76,11 @@ func TestReadmeExampleShutsOutAnEarlierHolder(t *testing.T) {
 	}
 }
 
+const manualPath = "../../docs/fencing.md"
+
 // publishedStatements returns the statements that follow the dialect's comment in the manual.
 func publishedStatements(t *testing.T, dialect etcdlock.Dialect) []string {
-	manual, err := os.ReadFile("../../docs/fencing.md")
+	manual, err := os.ReadFile(manualPath)
 	must(t, err)
 	heading := map[etcdlock.Dialect]string{
 		etcdlock.Postgres: "\n-- PostgreSQL", etcdlock.MySQL: "\n-- MySQL", etcdlock.SQLite: "\n-- SQLite",
@@ -90,19 +95,53 @@ func publishedStatements(t *testing.T, dialect etcdlock.Dialect) []string {
 	return strings.Split(strings.TrimSuffix(strings.TrimSpace(text), ";"), ";")
 }
 
+// A binding is how a client gets parameters to the server. It returns the statement and the arguments to send.
+type binding func(statement string, args ...any) (string, []any)
+
+func bound(statement string, args ...any) (string, []any) { return statement, args }
+
+// boundAsText sends numbers as strings, as PHP's PDO does.
+func boundAsText(statement string, args ...any) (string, []any) {
+	for i, arg := range args {
+		if token, ok := arg.(etcdlock.Token); ok {
+			args[i] = token.String()
+		}
+	}
+	return statement, args
+}
+
+var placeholder = regexp.MustCompile(`\?|\$\d`)
+
+// quoted writes every parameter into the statement as a quoted literal, numbers included.
+func quoted(statement string, args ...any) (string, []any) {
+	return placeholder.ReplaceAllStringFunc(statement, func(mark string) string {
+		arg := args[0]
+		args = args[1:]
+		switch _, isBytes := arg.([]byte); {
+		case !isBytes:
+			return fmt.Sprintf("'%v'", arg)
+		case mark == "?":
+			return fmt.Sprintf("X'%x'", arg)
+		}
+		return fmt.Sprintf(`'\x%x'`, arg)
+	}), nil
+}
+
 // checkAsPublished is a program that knows only the manual.
-func checkAsPublished(statements []string, name string, token etcdlock.Token) func(transaction) error {
+func checkAsPublished(statements []string, bind binding, name string, token etcdlock.Token) func(transaction) error {
 	return func(t transaction) error {
 		tx := t.(sqlTransaction)
 		args := []any{[]byte(name), token}
 		if len(statements) == 2 {
 			args = []any{hex.EncodeToString([]byte(name))}
-			if _, err := tx.Exec(statements[0], args[0], token, token); err != nil {
+			upsert, upsertArgs := bind(statements[0], args[0], token, token)
+			if _, err := tx.Exec(upsert, upsertArgs...); err != nil {
 				return err
 			}
 		}
 		var largest etcdlock.Token
-		if err := tx.QueryRow(statements[len(statements)-1], args...).Scan(&largest); err != nil {
+		query, args := bind(statements[len(statements)-1], args...)
+		if err := tx.QueryRow(query, args...).Scan(&largest); err != nil {
 			return err
 		}
 		if largest != token {
@@ -112,24 +151,81 @@ func checkAsPublished(statements []string, name string, token etcdlock.Token) fu
 	}
 }
 
-func TestPublishedStatementsShareTheFenceWithCheck(t *testing.T) {
+func eachStoreAndBinding(t *testing.T, test func(b *bank, check func(string, etcdlock.Token) func(transaction) error)) {
 	t.Parallel()
 	for _, s := range []store{plainSQLite, postgres{}.store("postgres", viaSQL), plainMySQL, snapshotIsolation} {
-		t.Run(s.name, func(t *testing.T) {
-			const name = `\x61 日`
-			b, statements := newBank(t, s, sql.LevelRepeatableRead), publishedStatements(t, s.dialect)
-			acknowledged, refused := race(b, func(token etcdlock.Token) func(transaction) error {
-				if token%2 == 0 {
-					return checkAsPublished(statements, name, token)
-				}
-				return b.check(name, token)
+		for how, bind := range map[string]binding{"bound": bound, "bound as text": boundAsText, "quoted": quoted} {
+			t.Run(s.name+"/"+how, func(t *testing.T) {
+				statements := publishedStatements(t, s.dialect)
+				test(newBank(t, s, sql.LevelRepeatableRead), func(name string, token etcdlock.Token) func(transaction) error {
+					return checkAsPublished(statements, bind, name, token)
+				})
 			})
-			if got := b.balance(); got != acknowledged || acknowledged < rounds || refused == 0 {
-				t.Errorf("balance is %d after %d deposits and %d refusals", got, acknowledged, refused)
+		}
+	}
+}
+
+func TestPublishedStatementsShareTheFenceWithCheck(t *testing.T) {
+	eachStoreAndBinding(t, func(b *bank, published func(string, etcdlock.Token) func(transaction) error) {
+		const name = `\x61 日`
+		acknowledged, refused := race(b, func(token etcdlock.Token) func(transaction) error {
+			if token%2 == 0 {
+				return published(name, token)
 			}
-			b.wantLargest(name, holders*rounds)
-			must(t, b.transact(b.check(name, 100)))
-			wantStale(t, b.transact(checkAsPublished(statements, name, 99)), 99, 100)
+			return b.check(name, token)
 		})
+		if got := b.balance(); got != acknowledged || acknowledged < rounds || refused == 0 {
+			b.t.Errorf("balance is %d after %d deposits and %d refusals", got, acknowledged, refused)
+		}
+		b.wantLargest(name, holders*rounds)
+		must(b.t, b.transact(b.check(name, 100)))
+		wantStale(b.t, b.transact(published(name, 99)), 99, 100)
+	})
+}
+
+func TestPublishedStatementsCompareTokensAsIntegers(t *testing.T) {
+	eachStoreAndBinding(t, func(b *bank, published func(string, etcdlock.Token) func(transaction) error) {
+		// As text 999 is above 1000, and as floating point the last two tokens are equal.
+		for _, token := range []etcdlock.Token{999, math.MaxInt64 - 1} {
+			must(b.t, b.transact(published("a", token)))
+			must(b.t, b.transact(published("a", token+1)))
+			wantStale(b.t, b.transact(published("a", token)), token, token+1)
+			b.wantLargest("a", token+1)
+		}
+	})
+}
+
+func wantInManual(t *testing.T, warning string) {
+	manual, err := os.ReadFile(manualPath)
+	must(t, err)
+	if !strings.Contains(string(manual), warning) {
+		t.Errorf("the manual does not say %q", warning)
+	}
+}
+
+func TestMySQLDDLEndsTheFencedTransactionAsTheManualWarns(t *testing.T) {
+	t.Parallel()
+	wantInManual(t, "On MySQL and MariaDB, run no DDL")
+	b := newBank(t, plainMySQL, sql.LevelDefault)
+	old := b.begin()
+	must(t, b.check("a", 5)(old))
+	must(t, old.exec("CREATE TABLE scratch (n INT)"))
+	must(t, b.transact(b.check("a", 6))) // The row is free.
+	must(t, deposit(new(int64))(old))
+	must(t, old.Rollback())
+	if got := b.balance(); got != 1 {
+		t.Errorf("balance is %d, want the old holder's unfenced deposit", got)
+	}
+}
+
+func TestPausedSQLiteTransactionShutsOutEveryNameAsTheManualWarns(t *testing.T) {
+	t.Parallel()
+	wantInManual(t, "On SQLite, a paused transaction shuts out every name")
+	b := newBank(t, plainSQLite, sql.LevelDefault)
+	paused, other := b.begin(), b.begin()
+	must(t, b.check("a", 5)(paused))
+	must(t, other.exec("PRAGMA busy_timeout = 10"))
+	if err := b.check("b", 6)(other); errorCode(err) != "SQLITE_BUSY" {
+		t.Errorf("another name got %v, want SQLITE_BUSY", err)
 	}
 }
