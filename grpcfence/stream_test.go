@@ -99,7 +99,7 @@ func TestStreamWithAnOldTokenIsRefused(t *testing.T) {
 	wantCode(t, exchange(open(5), "equal"), codes.OK) // An open stream holds nothing between its messages.
 	wantCode(t, exchange(open(6), "next"), codes.OK)
 	wantStale(t, exchange(old, "late"), 5, 6)
-	wantStale(t, exchange(open(5), "new stream"), 5, 6)
+	wantStale(t, exchange(open(4), "new stream"), 4, 6)
 	wantCode(t, exchange(open(0), "no token"), codes.InvalidArgument)
 	if want := []string{"old", "equal", "next"}; !slices.Equal(lines, want) {
 		t.Errorf("the handler got %q, want %q", lines, want)
