@@ -167,7 +167,7 @@ func (c *Checkup) checkQuota(m member) {
 	which := "its quota"
 	if m.status.DbSizeQuota == 0 {
 		which = "the default quota"
-		c.Report(Unchecked, "the quota of %s, which etcd tells only from 3.6; its database is %s %s", m.endpoint, use, which)
+		c.Report(Unchecked, "the quota of %s, which this release does not tell; its database is %s %s", m.endpoint, use, which)
 	}
 	switch {
 	case quota < 0:

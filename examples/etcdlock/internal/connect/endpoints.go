@@ -14,8 +14,8 @@ const defaultEndpoint = "127.0.0.1:2379"
 
 func (f *Flags) loadEndpoints() error {
 	var endpoints []string
-	for _, entry := range f.endpoints {
-		switch entry = strings.TrimSpace(entry); {
+	for entry := range strings.SplitSeq(strings.ReplaceAll(strings.Join(f.endpoints, ","), "\n", ","), ",") {
+		switch entry = strings.Trim(strings.TrimSpace(entry), `"`); { // etcdctl reads the list as CSV, with its quotes.
 		case strings.HasPrefix(entry, "unix:"), strings.HasPrefix(entry, "unixs:"): // A path may have any character.
 			endpoints = append(endpoints, entry)
 		case strings.Contains(entry, "@"):

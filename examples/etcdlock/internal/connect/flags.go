@@ -41,9 +41,8 @@ func AddFlags(command *pflag.FlagSet) *Flags {
 	set := pflag.NewFlagSet("etcdctl", pflag.ContinueOnError)
 	f := &Flags{set: set}
 	f.keepaliveTime.Duration, f.keepaliveTimeout.Duration = 10*time.Second, 5*time.Second
-	set.StringSliceVar(&f.endpoints, "endpoints", []string{defaultEndpoint},
+	set.StringArrayVar(&f.endpoints, "endpoints", []string{defaultEndpoint},
 		"etcd's `ADDRESSES`, with commas or white space between them")
-	set.Lookup("endpoints").Value = lines{set.Lookup("endpoints").Value}
 	set.StringVarP(&f.domain, "discovery-srv", "d", "", "find the endpoints in the SRV records of `DOMAIN`")
 	set.StringVar(&f.service, "discovery-srv-name", "", "the `SUFFIX` of those records' service name")
 	set.BoolVar(&f.insecureDiscovery, "insecure-discovery", true, "accept SRV records without TLS")
@@ -71,18 +70,6 @@ func AddFlags(command *pflag.FlagSet) *Flags {
 
 func variable(flag *pflag.Flag) string {
 	return "ETCDCTL_" + strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_"))
-}
-
-// lines gives a list flag every line of its argument. Left alone it reads the first, and drops the rest.
-type lines struct{ pflag.Value }
-
-func (l lines) Set(text string) error {
-	for line := range strings.SplitSeq(text, "\n") {
-		if err := l.Value.Set(strings.TrimSpace(line)); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // CheckValue refuses what an unset shell variable leaves: an empty value or, without quotes, the next flag as the
