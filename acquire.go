@@ -1,6 +1,7 @@
 package etcdlock
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,66 +13,88 @@ import (
 
 	"github.com/etcdlock/etcdlock/internal/hedge"
 	"github.com/etcdlock/etcdlock/internal/lease"
+	"github.com/etcdlock/etcdlock/internal/note"
 	"github.com/etcdlock/etcdlock/internal/store"
 	"github.com/etcdlock/etcdlock/internal/task"
 	"github.com/etcdlock/etcdlock/internal/waitq"
 )
 
-// clearWait is how long a call stays to see its clean-up through, even after its context has ended.
-const clearWait = 100 * time.Millisecond
+// sampleSize is how many names DoAny tries at random before it reads them all.
+const sampleSize = 8
 
-// A claim is one call's wish for a lock.
-type claim struct {
+// acquireRequest holds one call's arguments and progress.
+type acquireRequest struct {
 	names  []string // sorted
-	anyOne bool     // of the names will do
+	anyOne bool     // one of the names will do
 	once   bool     // ask, and do not wait
-	share  bool     // a lease with other locks
 	options
 
-	// How far it has got.
-	records  []string // the names' keys
-	began    time.Time
-	asked    time.Time // when it first asked etcd while waiting
-	queue    *waitq.Queue
-	obstacle waitq.Sighting     // the latest grant that stood in its way
-	dropped  *lease.Reservation // of its latest grant request that came to nothing
+	records   []string // the names' keys
+	began     time.Time
+	asked     time.Time   // when it first asked etcd while waiting
+	wait      *waitq.Wait // nil unless it gives way to runners-up
+	obstacle  *HeldError  // the latest grant that stood in its way
+	revision  int64       // of etcd's latest answer
+	lostRaces int         // for names of a DoAny that had looked free
 }
 
-// TryAcquire asks for the lock once. If it is held, by this Client or any other, the error is a [*HeldError]. If etcd
-// is silent for about 5 s, the error matches [ErrUnavailable]. In a burst the call can wait longer, for its turn.
-// [WithMaxWait] makes no difference to it.
+// A target is the names that one grant takes together.
+type target struct {
+	names []string
+	keys  []string // their records, and then their hints if the call gives way to runners-up
+}
+
+func (t target) records() []string { return t.keys[:len(t.names)] }
+func (t target) hints() []string   { return t.keys[len(t.names):] }
+
+// targetOf returns the request's names from one index up to another.
+func (c *Client) targetOf(req *acquireRequest, from, to int) target {
+	t := target{req.names[from:to], req.records[from:to:to]}
+	if req.wait != nil {
+		for _, name := range t.names {
+			t.keys = append(t.keys, hintKey(c.cfg.Prefix, name))
+		}
+	}
+	return t
+}
+
+// TryAcquire asks for the lock once. If it is held, by this Client or any other, the error is a [*HeldError]. A free lock is
+// granted even if others are waiting for it. If etcd is silent for about 5 s, the error matches [ErrUnavailable]. In a burst
+// the call can wait longer, for its turn. [WithMaxWait] makes no difference to it.
 //
 // ctx bounds the call alone: the lock is renewed until it is released, detached or lost.
 func (c *Client) TryAcquire(ctx context.Context, name string, opts ...Option) (*Lock, error) {
-	return c.acquire(ctx, &claim{names: []string{name}, share: c.cfg.ShareLeases, once: true}, opts)
+	return c.acquire(ctx, &acquireRequest{names: []string{name}, once: true}, opts)
 }
 
 // Acquire waits for the lock, through outages too, until ctx ends. Its error then wraps the context's error and the
 // latest outcome: a [*HeldError] or [ErrUnavailable]. What no retry can mend, such as a missing permission, comes back
 // at once.
 //
-// Callers of one Client are served in order. Between Clients there is no order.
+// Callers of one Client are served in order, and those of different Clients in about the order in which they began to wait.
 func (c *Client) Acquire(ctx context.Context, name string, opts ...Option) (*Lock, error) {
-	return c.acquire(ctx, &claim{names: []string{name}, share: c.cfg.ShareLeases}, opts)
+	return c.acquire(ctx, &acquireRequest{names: []string{name}}, opts)
 }
 
-func (c *Client) acquire(ctx context.Context, cl *claim, opts []Option) (lock *Lock, err error) {
-	cl.holder, cl.began = c.cfg.Holder, time.Now()
-	if err := cl.apply(opts); err != nil {
+func (c *Client) acquire(ctx context.Context, req *acquireRequest, opts []Option) (lock *Lock, err error) {
+	req.holder, req.ttl, req.began = c.cfg.Holder, c.cfg.TTL, time.Now()
+	if err := req.apply(opts); err != nil {
 		return nil, err
 	}
 	if c.etcd.ActiveConnection() == nil {
-		return nil, invalid("the etcd client has no connection to renew on; want one from clientv3.New")
+		return nil, errNoConnection
 	}
-	for _, name := range cl.names {
-		cl.records = append(cl.records, recordKey(c.cfg.Prefix, name))
+	for _, name := range req.names {
+		req.records = append(req.records, c.Key(name))
 	}
-	err = c.call(ctx, "acquire", label(cl.names), func(bound context.Context) (err error) {
-		if cl.once || cl.maxWait != nil && *cl.maxWait == 0 {
-			lock, err = c.askOnce(bound, cl)
+	err = c.call(ctx, "acquire", label(req.names), func(bound context.Context) (err error) {
+		if req.once || req.maxWait != nil && *req.maxWait == 0 {
+			if lock, err = c.ask(bound, req, false, nil); errors.Is(err, ErrHeld) {
+				c.count(func(s *Stats) { s.Refused++ })
+			}
 			return err
 		}
-		lock, err = c.waitCounted(bound, cl)
+		lock, err = c.waitCounted(bound, req)
 		switch {
 		case stillWaiting(err) && ctx.Err() != nil:
 			return fmt.Errorf("%w: %w", ctx.Err(), err)
@@ -80,13 +103,8 @@ func (c *Client) acquire(ctx context.Context, cl *claim, opts []Option) (lock *L
 		}
 		return err
 	})
-	return lock, err
-}
-
-func (c *Client) askOnce(ctx context.Context, cl *claim) (*Lock, error) {
-	lock, err := c.ask(ctx, cl, false)
-	if errors.Is(err, ErrHeld) {
-		c.count(func(s *Stats) { s.Refused++ })
+	if errors.Is(err, lease.ErrTooManyTTLs) {
+		err = invalid(fmt.Sprintf("a TTL of %v is one too many; want at most %d different TTLs in use at once", req.ttl, lease.MaxTTLs))
 	}
 	return lock, err
 }
@@ -99,124 +117,217 @@ func label(names []string) string {
 	return fmt.Sprintf("%s and %d more", names[0], len(names)-1)
 }
 
-// ask asks etcd for the lock once. With readFirst it reads first, which spares etcd a raft entry if the lock is held.
-func (c *Client) ask(ctx context.Context, cl *claim, readFirst bool) (*Lock, error) {
-	if cl.anyOne {
-		return c.askAny(ctx, cl)
+// ask asks etcd for the lock once. With readFirst it reads first, which spares etcd a raft entry if the lock is held. A
+// DoAny that knows which of its names may have changed reads only those.
+func (c *Client) ask(ctx context.Context, req *acquireRequest, readFirst bool, changed []int) (*Lock, error) {
+	if !req.anyOne {
+		// A Client with no lease reads first too, so that a caller who is refused costs etcd no lease.
+		return c.askFor(ctx, req, c.targetOf(req, 0, len(req.names)), readFirst || !c.leases.Has(req.ttl))
 	}
-	// A name that this Client has on a shared lease is most likely held, and a grant would need another lease for it.
-	if readFirst || cl.share && c.leases.Shares(cl.records) {
-		reads, err := c.store.Read(ctx, cl.records...)
-		if err != nil {
-			return nil, err
-		}
-		for i, read := range reads {
-			if read.Found != nil {
-				return nil, c.refuse(cl, cl.names[i], read.Found, read.Revision)
-			}
+	if changed != nil {
+		return c.askAny(ctx, req, changed)
+	}
+	order := rand.Perm(len(req.names))
+	if len(order) > sampleSize {
+		if lock, err := c.askAny(ctx, req, order[:sampleSize]); !stillWaiting(err) {
+			return lock, err
 		}
 	}
-	return c.grant(ctx, cl, cl.names, cl.records)
+	return c.askAny(ctx, req, order)
 }
 
-// askAny reads all the names, and asks for a free one at random.
-func (c *Client) askAny(ctx context.Context, cl *claim) (*Lock, error) {
-	for {
-		// A late attempt for one name must not land while this call holds another.
-		if cl.dropped != nil {
-			if err := cl.dropped.Settle(ctx); err != nil {
+// askAny reads some of the names, and asks for the free ones in turn.
+func (c *Client) askAny(ctx context.Context, req *acquireRequest, indexes []int) (*Lock, error) {
+	records := make([]string, len(indexes))
+	for i, index := range indexes {
+		records[i] = req.records[index]
+	}
+	reads, err := c.store.Read(ctx, records...)
+	if err != nil {
+		return nil, err
+	}
+	c.leases.Check(records, reads)
+	// The watch must begin at the oldest of the reads, whatever is asked after them.
+	oldest := slices.MinFunc(reads, func(a, b store.Read) int { return cmp.Compare(a.Revision, b.Revision) })
+	defer func() { req.revision = oldest.Revision }()
+	newest, lostRace := -1, false
+	for i, read := range reads {
+		if read.Found != nil && !c.leases.Unowned(read.Found) {
+			if req.wait != nil {
+				req.wait.Forget(hintKey(c.cfg.Prefix, req.names[indexes[i]]))
+			}
+			if newest < 0 || read.Found.ModRevision > reads[newest].Found.ModRevision {
+				newest = i
+			}
+			continue
+		}
+		// After one refusal the reads are out of date, and a runner-up's name is worth no grant request.
+		t := c.targetOf(req, indexes[i], indexes[i]+1)
+		var lock *Lock
+		if lock, err = c.askFor(ctx, req, t, lostRace || req.wait != nil && req.wait.GivesWay(t.hints())); !stillWaiting(err) {
+			return lock, err
+		}
+		lostRace, req.lostRaces = true, req.lostRaces+1
+	}
+	if lostRace {
+		return nil, err
+	}
+	return nil, c.refuse(req, req.names[indexes[newest]], reads[newest].Found)
+}
+
+// askFor takes all of the target's names or none.
+func (c *Client) askFor(ctx context.Context, req *acquireRequest, t target, readFirst bool) (*Lock, error) {
+	for began := time.Now(); ; readFirst = true {
+		if readFirst {
+			if err := c.look(ctx, req, t); err != nil {
 				return nil, err
 			}
 		}
-		reads, err := c.store.Read(ctx, cl.records...)
-		if err != nil {
-			return nil, err
-		}
-		var free []int
-		newest, revision := 0, reads[0].Revision
-		for i, read := range reads {
-			revision = min(revision, read.Revision)
-			if read.Found == nil {
-				free = append(free, i)
-			} else if len(free) == 0 && read.Found.ModRevision > reads[newest].Found.ModRevision {
-				newest = i
-			}
-		}
-		if len(free) == 0 {
-			return nil, c.refuse(cl, cl.names[newest], reads[newest].Found, revision)
-		}
-		i := free[rand.N(len(free))]
-		if lock, err := c.grant(ctx, cl, cl.names[i:i+1], cl.records[i:i+1]); !errors.Is(err, ErrHeld) {
+		lock, err := c.grant(ctx, req, t, began)
+		if !errors.Is(err, lease.ErrAgain) || time.Since(began) > hedge.Timeout {
 			return lock, err
 		}
 	}
 }
 
-// grant takes all these names or none, on another lease if the first turns out to have ended.
-func (c *Client) grant(ctx context.Context, cl *claim, names, records []string) (*Lock, error) {
-	l := &Lock{client: c, names: names, records: records, holder: cl.holder, shared: cl.share, queue: cl.queue}
-	l.setEntries(cl.note)
-	var giveUp time.Time
-	for began := time.Now(); ; {
-		var err error
-		if l.reservation, err = c.leases.Reserve(ctx, l.keys(), cl.share); err != nil {
-			return nil, err
-		}
-		if err = c.put(ctx, cl, l, began); err == nil {
-			return l, nil
-		}
-		if mayGoOn := errors.Is(err, ErrHeld) || errors.Is(err, ErrUnavailable); cl.anyOne && mayGoOn && ctx.Err() == nil {
-			l.reservation.Void() // No unseen copy may land beside the next name.
-		}
-		cl.dropped = l.reservation
-		task.Await(context.Background(), l.reservation.Drop(int64(l.token), time.Time{}), clearWait)
-		if giveUp.IsZero() {
-			giveUp = time.Now().Add(hedge.Timeout)
-		}
-		if !errors.Is(err, lease.ErrEnded) || ctx.Err() != nil || time.Now().After(giveUp) {
-			return nil, err
-		}
-	}
-}
-
-// put is the grant: it puts the records if all are absent. If that gives l a token, l is held or the error says why not.
-func (c *Client) put(ctx context.Context, cl *claim, l *Lock, began time.Time) error {
-	ch := &store.Change{Put: l.entries, Else: l.records}
-	for _, key := range l.records {
-		ch.If = append(ch.If, store.HasRevision(key, 0))
-	}
-	floor := c.store.Cluster.Revision()
-	out, err := l.reservation.Put(ctx, began, ch)
+// look reads the target's keys, and says what is in the way. It also ends a lock of this Client whose record has gone.
+func (c *Client) look(ctx context.Context, req *acquireRequest, t target) error {
+	sent := time.Now()
+	reads, err := c.store.Read(ctx, t.keys...)
 	if err != nil {
 		return err
 	}
-	token := out.Revision
-	if !out.Wrote {
-		// The reservation has these keys to itself, so new records on its lease are the work of an earlier attempt.
-		first := slices.IndexFunc(out.Found, func(kv *mvccpb.KeyValue) bool { return kv != nil })
-		token = out.Found[first].ModRevision
-		if token <= floor || slices.ContainsFunc(out.Found, func(kv *mvccpb.KeyValue) bool {
-			return !l.reservation.Owns(kv, token) || string(kv.Value) != l.holder
-		}) {
-			return c.refuse(cl, l.names[first], out.Found[first], out.Revision)
-		}
+	c.leases.Check(t.records(), reads)
+	out := store.Outcome{Revision: reads[0].Revision}
+	for _, read := range reads {
+		out.Found = append(out.Found, read.Found)
 	}
-	l.token = Token(token)
-	if token <= floor {
-		return store.Rewound("token", token, floor)
-	}
-	return l.begin(ctx, cl)
+	return c.inTheWay(req, t, out, sent)
 }
 
-// refuse notes that a record stood in the claim's way at a revision.
-func (c *Client) refuse(cl *claim, name string, record *mvccpb.KeyValue, revision int64) *HeldError {
+// grant is the transaction that takes a lock. Its error is [lease.ErrAgain] if nothing is known to be in the way.
+func (c *Client) grant(ctx context.Context, req *acquireRequest, t target, began time.Time) (_ *Lock, err error) {
+	if err := c.store.Admit(ctx); err != nil {
+		return nil, err
+	}
+	// 1. Reserve the keys on the Client's lease. From now on no sweep picks them, and no other call here puts them.
+	l := c.newLock(req, t)
+	if l.reservation, err = c.leases.Reserve(ctx, began, req.ttl, l.keys, l.records); err != nil {
+		return nil, err
+	}
+	floor := c.store.Cluster.Revision()
+
+	// 2. If every record is absent, put the records and notes. Otherwise read what is there.
+	txn := &store.Change{Put: l.entries, Else: t.keys}
+	for _, key := range l.records {
+		txn.If = append(txn.If, store.HasRevision(key, 0))
+	}
+	if req.wait != nil {
+		req.wait.Constrain(txn, t.hints())
+	}
+	sent := time.Now()
+	out, mayExist, err := l.reservation.Put(ctx, began, txn)
+
+	// 3. The token is the records' mod revision. They may be the work of another attempt of this request.
+	token := out.Revision
+	if err == nil && !out.Wrote {
+		mayExist = mayExist || slices.ContainsFunc(out.Found[:len(l.records)], l.reservation.Carries)
+		if token, err = c.adopt(ctx, l, out, floor); err == nil && token == 0 {
+			if err = c.inTheWay(req, t, out, sent); err == nil {
+				err = c.deleteUnowned(ctx, out.Found[:len(l.records)])
+			}
+		}
+	}
+	if err == nil {
+		if mayExist = true; token <= floor {
+			err = store.Rewound("token", token, floor)
+		} else {
+			err = l.begin(ctx, req, sent, token)
+		}
+	}
+
+	// 4. A call that returns no lock leaves none behind.
+	switch {
+	case err == nil:
+		if req.revision = token; req.wait != nil {
+			req.wait.Forget(txn.Delete...)
+		}
+		return l, nil
+	case mayExist:
+		task.Await(context.Background(), l.reservation.Abandon(0), clearWait)
+	default:
+		l.reservation.Drop()
+	}
+	return nil, err
+}
+
+// adopt returns the token of the records that a grant found, if they are just what it would have put, and otherwise 0.
+// They must be newer than floor, or a sweep or an earlier lock's release might be about to delete them.
+func (c *Client) adopt(ctx context.Context, l *Lock, out store.Outcome, floor int64) (token int64, _ error) {
+	records := out.Found[:len(l.records)]
+	if records[0] == nil || records[0].ModRevision <= floor {
+		return 0, nil
+	}
+	token = records[0].ModRevision
+	if slices.ContainsFunc(records, func(kv *mvccpb.KeyValue) bool { return !l.reservation.Has(kv, token) || string(kv.Value) != l.holder }) {
+		return 0, nil
+	}
+	reads, err := c.store.Read(ctx, note.Key(c.cfg.Prefix, l.names[0])) // A grant gives all its names the same note.
+	if err != nil {
+		return 0, err
+	}
+	var got, want string
+	if l.reservation.Has(reads[0].Found, token) {
+		got = string(reads[0].Found.Value)
+	}
+	if len(l.entries) > len(records) {
+		want = l.entries[len(records)].Value
+	}
+	if got != want {
+		return 0, nil
+	}
+	return token, nil
+}
+
+// deleteUnowned clears away records that this Client's earlier requests have left, so that the grant can be made again.
+func (c *Client) deleteUnowned(ctx context.Context, records []*mvccpb.KeyValue) error {
+	for _, record := range records {
+		if record == nil {
+			continue
+		}
+		if _, _, err := c.store.Write(ctx, time.Now(), lease.Delete(record)); err != nil {
+			return err
+		}
+	}
+	return lease.ErrAgain
+}
+
+// inTheWay takes what a request found at the target's keys. It returns a refusal, errBehind, or nil if the call may go on.
+func (c *Client) inTheWay(req *acquireRequest, t target, out store.Outcome, sent time.Time) error {
+	records := out.Found[:len(t.names)]
+	held := slices.IndexFunc(records, func(kv *mvccpb.KeyValue) bool { return kv != nil && !c.leases.Unowned(kv) })
+	if req.revision = out.Revision; req.wait != nil {
+		req.wait.See(t.hints(), records, out.Found[len(records):], out.Revision, time.Since(sent))
+	}
+	switch {
+	case held >= 0:
+		return c.refuse(req, t.names[held], records[held])
+	case req.wait != nil && req.wait.GivesWay(t.hints()):
+		return errBehind
+	default:
+		return nil
+	}
+}
+
+// refuse notes that a record stood in the request's way.
+func (c *Client) refuse(req *acquireRequest, name string, record *mvccpb.KeyValue) *HeldError {
 	held := c.heldError(grantOf(name, record))
-	if record.ModRevision != cl.obstacle.Token {
+	if req.obstacle == nil || req.obstacle.Token != held.Token {
 		c.events.add(Event{
-			Kind: EventRefused, Grant: Grant{Name: name, Holder: cl.holder}, Waited: time.Since(cl.began), Err: new(*held),
+			Kind: EventRefused, Grant: Grant{Name: name, Holder: req.holder}, Waited: time.Since(req.began), Err: new(*held),
 		})
 	}
-	cl.obstacle = waitq.Sighting{Token: record.ModRevision, Rival: c.leases.Rival(record.Lease), Revision: revision}
+	req.obstacle = held
 	return held
 }
 

@@ -29,7 +29,7 @@ type Client struct {
 	tasks   task.Group // calls and goroutines that Close waits for
 
 	store   *store.Store
-	leases  *lease.Pool
+	leases  *lease.Manager
 	watches *watch.Hub
 	queues  waitq.Queues
 	events  eventQueue
@@ -43,7 +43,7 @@ type Client struct {
 // Client.
 func New(etcd *clientv3.Client, cfg Config) (*Client, error) {
 	if etcd == nil {
-		return nil, invalid("the etcd client is nil; want one from clientv3.New")
+		return nil, invalid("the etcd client is nil; want one from Connect or clientv3.New")
 	}
 	cfg, err := cfg.resolve()
 	if err != nil {
@@ -51,20 +51,18 @@ func New(etcd *clientv3.Client, cfg Config) (*Client, error) {
 	}
 	c := &Client{etcd: etcd, cfg: cfg, locks: map[*Lock]struct{}{}}
 	c.life, c.endLife = context.WithCancel(context.Background())
-	guards := guardDir(cfg.Prefix) // Nothing is stored at the folder's own key.
 	c.store = store.New(store.Config{
-		Etcd: etcd, ClusterID: cfg.ClusterID, HedgeDelay: min(300*time.Millisecond, cfg.TTL/10), ProbeKey: guards,
-		Life: c.life, Tasks: &c.tasks,
+		Etcd: etcd, ClusterID: cfg.ClusterID, HedgeDelay: min(300*time.Millisecond, cfg.TTL/10), ProbeKey: probeKey(cfg.Prefix),
+		Split: func(stored string) (string, string, bool) { return splitKey(cfg.Prefix, stored) },
+		Life:  c.life, Tasks: &c.tasks,
 	})
-	c.leases = lease.NewPool(lease.Config{
-		Prefix: cfg.Prefix + "/", GuardDir: guards, TTL: cfg.TTL, RenewEvery: cfg.RenewEvery,
-		Store: c.store, Hedger: c.store.Hedger, Life: c.life, Tasks: &c.tasks,
+	c.leases = lease.NewManager(lease.Config{
+		TTL: cfg.TTL, RenewEvery: cfg.RenewEvery, Store: c.store, Hedger: c.store.Hedger, Life: c.life, Tasks: &c.tasks,
 	})
 	c.watches = watch.NewHub(watch.Config{
 		Etcd: etcd, From: shardDir(cfg.Prefix, 0), End: clientv3.GetPrefixRangeEnd(shardDir(cfg.Prefix, Shards-1)),
-		Quiet: guards, Check: c.store.Cluster.Check, Life: c.life, Tasks: &c.tasks,
+		Quiet: probeKey(cfg.Prefix), Check: c.store.Cluster.Check, Revision: c.store.Revision, Life: c.life, Tasks: &c.tasks,
 	})
-	c.queues.Subscribe, c.queues.Rival = c.watches.Subscribe, c.leases.Rival
 	c.events.deliver = cfg.OnEvent
 	return c, nil
 }
@@ -85,9 +83,22 @@ func (c *Client) Close() error {
 	}
 	c.leases.Close()
 	c.tasks.Wait()
+	c.store.HangUp()
 	c.events.close()
 	return nil
 }
+
+// Verify makes a lease, and fails with [ErrWrongCluster] if any endpoint that answers does not know it. That finds even a
+// member which was restarted with --force-new-cluster, and so has kept its cluster's ID. The lease ends by itself, which
+// costs etcd a disk commit, so call Verify from a health check that runs seldom.
+func (c *Client) Verify(ctx context.Context) error {
+	if c.etcd.ActiveConnection() == nil {
+		return errNoConnection
+	}
+	return c.call(ctx, "verify", c.cfg.Prefix, c.store.Verify)
+}
+
+var errNoConnection = invalid("the etcd client has no connection of its own; want one from Connect or clientv3.New")
 
 // call runs one public call under a context that also ends with the Client. Close waits for it, so that it can
 // clean up before the caller closes etcd.

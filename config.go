@@ -6,8 +6,6 @@ import (
 	"os"
 	"strings"
 	"time"
-
-	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
 // Config sets up a [Client]. Zero values mean the defaults.
@@ -19,14 +17,11 @@ type Config struct {
 	Holder string
 	// TTL is how long a dead holder keeps its locks: whole seconds, at least 2, and 10 s by default.
 	TTL time.Duration
-	// RenewEvery is the time between renewals: from 1 ms to a third of TTL, and 3/10 of TTL by default.
+	// RenewEvery is the time between renewals: from 1 ms to a third of TTL, and 3/10 of TTL by default. A lease is
+	// renewed at 3/10 of its TTL if that is sooner.
 	RenewEvery time.Duration
-	// ShareLeases lets the locks of Acquire and TryAcquire share leases, as those of Do always do. [Lock.Detach] is then
-	// [ErrInvalid]. Set it if a process can hold hundreds of them at once: each lease that ends stalls etcd for a
-	// disk commit, and all of them end together when the process dies.
-	ShareLeases bool
 	// ClusterID, if set, is the only etcd cluster whose answers count. `etcdlock check` prints it. Without it, a Client
-	// trusts the first cluster to answer, and later any other whose revision is no lower.
+	// finds the right cluster by itself, and follows it through a restore that changes its ID.
 	ClusterID uint64
 	// OnEvent, if set, gets each [Event] in order, one at a time, until the Client is closed. Nothing but
 	// [Client.Close] waits for it, so a slow one never costs a lock.
@@ -50,9 +45,8 @@ func (cfg Config) resolve() (Config, error) {
 	}
 
 	cfg.TTL = cmp.Or(cfg.TTL, 10*time.Second)
-	if cfg.TTL < 2*time.Second || cfg.TTL%time.Second != 0 || cfg.TTL > clientv3.MaxLeaseTTL*time.Second {
-		return Config{}, invalid(fmt.Sprintf("TTL is %v; want whole seconds, at least 2 and at most %d",
-			cfg.TTL, int64(clientv3.MaxLeaseTTL)))
+	if err := checkTTL("TTL", cfg.TTL); err != nil {
+		return Config{}, err
 	}
 	cfg.RenewEvery = cmp.Or(cfg.RenewEvery, cfg.TTL/10*3)
 	if cfg.RenewEvery < time.Millisecond || cfg.RenewEvery > cfg.TTL/3 {

@@ -26,7 +26,8 @@ var (
 	ErrInvalid = errors.New("invalid argument")
 	// ErrRewound means that etcd is issuing tokens that it has issued before.
 	ErrRewound = store.ErrRewound
-	// ErrWrongCluster means that the endpoints lead to another cluster than [Config.ClusterID].
+	// ErrWrongCluster means that the endpoints lead to another cluster than [Config.ClusterID], or that the Client cannot
+	// tell which of them are the right cluster.
 	ErrWrongCluster = store.ErrWrongCluster
 	// ErrReleased is the cause of a lock's context after [Lock.Release].
 	ErrReleased = errors.New("lock was released")

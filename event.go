@@ -24,7 +24,7 @@ type EventKind string
 // [Client.Release] report their results too.
 const (
 	EventGranted       EventKind = "granted"
-	EventRefused       EventKind = "refused" // once for each grant that etcd shows to be in a call's way
+	EventRefused       EventKind = "refused" // once for each grant that is seen to be in a call's way
 	EventRenewed       EventKind = "renewed"
 	EventRenewalFailed EventKind = "renewal failed" // the lock is still held, and the renewal is tried again
 	EventReleased      EventKind = "released"       // with an Err if etcd did not confirm it

@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"log"
 	"log/slog"
+	"testing"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/goleak"
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/etcdtest"
@@ -45,6 +47,20 @@ func deposit(ctx context.Context, etcd *clientv3.Client) error {
 func settle(context.Context) error {
 	balance += 100
 	return nil
+}
+
+// shared is the etcd of the examples below.
+var shared *etcdtest.Cluster
+
+func TestMain(m *testing.M) {
+	var err error
+	if shared, err = etcdtest.Start(); err != nil {
+		log.Fatal(err)
+	}
+	m.Run()
+	if err := errors.Join(shared.Close(), goleak.Find()); err != nil {
+		log.Fatal(err)
+	}
 }
 
 // exampleClient returns a Client on the tests' etcd.

@@ -2,6 +2,7 @@ package etcdlock
 
 import (
 	"cmp"
+	"fmt"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -27,6 +28,17 @@ func grantOf(name string, record *mvccpb.KeyValue) Grant {
 
 func (g Grant) check() error {
 	return cmp.Or(checkName(g.Name), checkHolder(g.Holder), checkToken(g.Token))
+}
+
+var errNoSuchGrant = fmt.Errorf("%w: it has no record with this holder and token", ErrLost)
+
+// whyLost explains a record, or nil, that is not this grant's.
+func (g Grant) whyLost(record *mvccpb.KeyValue) error {
+	if record != nil && string(record.Value) == g.Holder && Token(record.CreateRevision) == g.Token {
+		return fmt.Errorf("%w: Detach, or a release within WithMinHold, has replaced this token; "+
+			"read a lock's Grant after Detach and not before", ErrLost)
+	}
+	return errNoSuchGrant
 }
 
 // Cmp is [Lock.Cmp] for work that has no Lock, such as that of [Client.Do]. It never holds for a token below 1.

@@ -4,9 +4,9 @@ import (
 	"context"
 	"iter"
 	"strings"
+	"sync"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock/internal/note"
@@ -51,12 +51,12 @@ func (c *Client) inspect(ctx context.Context, name string) (Record, error) {
 	if found.Lease == 0 {
 		return record, nil
 	}
-	state, err := c.store.Lease(ctx, clientv3.LeaseID(found.Lease))
+	state, err := c.store.Lease(ctx, clientv3.LeaseID(found.Lease), false)
 	if err != nil {
 		return Record{}, err
 	}
 	// An unknown lease may have ended since the read, or a former leader may have answered. Only a read can tell.
-	if record.ExpiresIn = state.Left; !state.Known {
+	if record.ExpiresIn = state.Left; state.TTL == 0 {
 		if reads, err = c.store.Read(ctx, key); err != nil {
 			return Record{}, err
 		}
@@ -67,9 +67,9 @@ func (c *Client) inspect(ctx context.Context, name string) (Record, error) {
 	return record, nil
 }
 
-// List yields the locks that are held, shard by shard and by name within each, reading a page at a time. It is no
-// snapshot: a lock that is held throughout appears once, and one that comes or goes meanwhile at most once. An error is
-// the last thing yielded.
+// List yields the locks that are held, shard by shard and by name within each. It reads the first 1,000 of every
+// shard at once, and the rest a page at a time. It is no snapshot: a lock that is held throughout appears once, and one that
+// comes or goes meanwhile at most once. An error is the last thing yielded.
 func (c *Client) List(ctx context.Context) iter.Seq2[Grant, error] { return c.ListPrefix(ctx, "") }
 
 // ListPrefix is [Client.List] for the names that begin with prefix. It reads no others.
@@ -79,25 +79,51 @@ func (c *Client) ListPrefix(ctx context.Context, prefix string) iter.Seq2[Grant,
 			yield(Grant{}, err)
 			return
 		}
-		for shard := range Shards {
-			dir := shardDir(c.cfg.Prefix, shard)
-			for from, more := dir+prefix, true; more; {
-				var page []*mvccpb.KeyValue
-				if err := c.call(ctx, "list", c.cfg.Prefix, func(ctx context.Context) (err error) {
-					page, more, err = c.store.Page(ctx, from, clientv3.GetPrefixRangeEnd(dir+prefix))
-					return err
-				}); err != nil {
-					yield(Grant{}, err)
-					return
-				}
-				for _, record := range page {
-					from = string(record.Key) + "\x00"
-					name := strings.TrimPrefix(string(record.Key), dir)
-					if name != "" && Shard(name) == shard && !yield(grantOf(name, record), nil) {
+		pages := make([]page, Shards)
+		var wg sync.WaitGroup
+		for shard := range pages {
+			wg.Go(func() { pages[shard] = c.readPage(ctx, shard, prefix, shardDir(c.cfg.Prefix, shard)+prefix) })
+		}
+		wg.Wait()
+		for shard, p := range pages {
+			for ; p.err == nil; p = c.readPage(ctx, shard, prefix, p.next) {
+				for _, g := range p.grants {
+					if !yield(g, nil) {
 						return
 					}
 				}
+				if p.next == "" {
+					break
+				}
+			}
+			if p.err != nil {
+				yield(Grant{}, p.err)
+				return
 			}
 		}
 	}
+}
+
+// A page is some of a shard's grants, in order.
+type page struct {
+	grants []Grant
+	next   string // the key that the next page begins at; "" if this is the last
+	err    error
+}
+
+func (c *Client) readPage(ctx context.Context, shard int, prefix, from string) (p page) {
+	dir := shardDir(c.cfg.Prefix, shard)
+	p.err = c.call(ctx, "list", c.cfg.Prefix, func(ctx context.Context) error {
+		records, more, err := c.store.Page(ctx, from, clientv3.GetPrefixRangeEnd(dir+prefix))
+		for _, record := range records {
+			if key := string(record.Key); isRecord(c.cfg.Prefix, key) {
+				p.grants = append(p.grants, grantOf(strings.TrimPrefix(key, dir), record))
+			}
+		}
+		if more {
+			p.next = string(records[len(records)-1].Key) + "\x00"
+		}
+		return err
+	})
+	return p
 }

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -12,7 +14,6 @@ import (
 	"github.com/etcdlock/etcdlock/internal/lease"
 	"github.com/etcdlock/etcdlock/internal/note"
 	"github.com/etcdlock/etcdlock/internal/store"
-	"github.com/etcdlock/etcdlock/internal/waitq"
 )
 
 // Lock is one acquisition, which its Client renews until it ends. A lock that has ended stays ended. Its methods are
@@ -21,19 +22,20 @@ type Lock struct {
 	client      *Client
 	names       []string      // several only for DoAll, whose Lock no caller sees
 	records     []string      // the names' keys
-	entries     []store.Entry // all that the grant puts: the records, and then any notes
+	keys        []string      // all that the grant puts: the records, and then any notes
+	entries     []store.Entry // those keys with their values
 	holder      string
-	token       Token
-	shared      bool
+	ttl         time.Duration
+	token       atomic.Int64 // changed by Detach
 	reservation *lease.Reservation
-	queue       *waitq.Queue // that it was waited for in, or nil
 	granted     time.Time
 	takenUntil  time.Time // the end of its minimum hold
 	ctx         context.Context
 	cancel      context.CancelCauseFunc
 
 	mu         sync.Mutex
-	validUntil time.Time // once it has ended
+	validUntil time.Time   // once it has ended
+	movingTo   *lease.Term // of the lease that Detach is moving it to
 	startWatch *time.Timer
 	unwatch    []func()
 	cancelWork context.CancelCauseFunc
@@ -41,37 +43,34 @@ type Lock struct {
 	release release
 }
 
-func (l *Lock) setEntries(text *string) {
+func (c *Client) newLock(req *acquireRequest, t target) *Lock {
+	l := &Lock{client: c, names: t.names, records: t.records(), holder: req.holder, ttl: req.ttl}
+	l.keys = slices.Clip(l.records)
 	for _, key := range l.records {
 		l.entries = append(l.entries, store.Entry{Key: key, Value: l.holder})
 	}
-	if text != nil {
-		value := note.Value(*text, time.Now())
+	if req.note != nil {
+		value := note.Value(*req.note, time.Now())
 		for _, name := range l.names {
-			l.entries = append(l.entries, store.Entry{Key: note.Key(l.client.cfg.Prefix, name), Value: value})
+			key := note.Key(c.cfg.Prefix, name)
+			l.keys, l.entries = append(l.keys, key), append(l.entries, store.Entry{Key: key, Value: value})
 		}
 	}
-}
-
-func (l *Lock) keys() []string {
-	if len(l.entries) == len(l.records) {
-		return l.records
-	}
-	keys := make([]string, len(l.entries))
-	for i, e := range l.entries {
-		keys[i] = e.Key
-	}
-	return keys
+	return l
 }
 
 // begin starts the life of a lock whose records have been put.
-func (l *Lock) begin(ctx context.Context, cl *claim) error {
-	c := l.client
-	l.ctx, l.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
+func (l *Lock) begin(ctx context.Context, req *acquireRequest, sent time.Time, token int64) error {
+	c, values := l.client, context.WithoutCancel(ctx)
+	if ctx.Value(workKey{}) != nil { // LockContext must not take this lock's context for that of the work around it.
+		values = context.WithValue(values, workKey{}, nil)
+	}
+	l.ctx, l.cancel = context.WithCancelCause(values)
+	l.token.Store(token)
 	l.release.running = make(chan struct{}, 1)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	err := l.reservation.Hold(ctx, l.records, int64(l.token), (*leaseHolder)(l))
+	err := l.reservation.Own(ctx, sent, token, (*leaseHolder)(l))
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.life.Err() != nil {
@@ -82,24 +81,26 @@ func (l *Lock) begin(ctx context.Context, cl *claim) error {
 		return err
 	}
 	l.granted = time.Now()
-	l.takenUntil = l.granted.Add(cl.minHold)
+	l.takenUntil = l.granted.Add(req.minHold)
 	l.startWatch = time.AfterFunc(watchAfter, l.watch)
 	c.locks[l] = struct{}{}
 	c.stats.Held += len(l.names)
 	c.stats.Granted += int64(len(l.names))
 	for _, name := range l.names {
-		c.events.add(Event{Kind: EventGranted, Grant: l.grantOf(name), Waited: l.granted.Sub(cl.began)})
+		c.events.add(Event{Kind: EventGranted, Grant: l.grantOf(name), Waited: l.granted.Sub(req.began)})
 	}
 	return nil
 }
 
-// Token returns the fencing token, to be sent with every access to the resource.
-func (l *Lock) Token() Token { return l.token }
+// Token returns the fencing token, to be sent with every access to the resource. [Lock.Detach] changes it.
+func (l *Lock) Token() Token { return Token(l.token.Load()) }
 
 // Grant returns what another process needs to renew or release the lock. See [Lock.Detach].
 func (l *Lock) Grant() Grant { return l.grantOf(l.names[0]) }
 
-func (l *Lock) grantOf(name string) Grant { return Grant{Name: name, Holder: l.holder, Token: l.token} }
+func (l *Lock) grantOf(name string) Grant {
+	return Grant{Name: name, Holder: l.holder, Token: l.Token()}
+}
 
 // Context ends when the lock does, and before its lease can run out. Its [context.Cause] then matches [ErrLost],
 // [ErrReleased], [ErrDetached] or [ErrClosed]. It has the values of the acquire's context, but not its cancellation.
@@ -121,36 +122,20 @@ func (l *Lock) ValidUntil() time.Time {
 	if l.errLocked() != nil {
 		return l.validUntil
 	}
+	return l.deadline()
+}
+
+// deadline's caller holds l.mu. While the record may be on either of two leases, the earlier end counts.
+func (l *Lock) deadline() time.Time {
 	term, _ := l.reservation.Term()
+	if l.movingTo != nil && l.movingTo.ValidUntil().Before(term.ValidUntil()) {
+		term = *l.movingTo
+	}
 	return term.ValidUntil()
 }
 
 // Cmp holds only while this grant's record exists. Put it in the If of a transaction on the same etcd client.
-func (l *Lock) Cmp() clientv3.Cmp { return l.client.Cmp(l.names[0], l.token) }
-
-// Detach stops renewing and ends the lock's context, but leaves the record. Its [Grant] is now the caller's, to renew
-// before validUntil with [Client.Renew] and to release with [Client.Release], from any process. If the lock has already
-// ended, Detach says why.
-//
-// The lease goes with the grant, and ends after it. So Detach is [ErrInvalid] with [Config.ShareLeases]. It is also
-// [ErrInvalid] within the time of [WithMinHold], of which another process would not know. The lock is then still held.
-func (l *Lock) Detach() (validUntil time.Time, err error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	switch err := l.errLocked(); {
-	case l.shared:
-		return time.Time{}, invalid("a lock cannot be detached from a shared lease; want a Client without ShareLeases")
-	case err != nil:
-		return time.Time{}, err
-	case time.Now().Before(l.takenUntil):
-		return time.Time{}, invalid("a lock cannot be detached within its minimum hold; want one without WithMinHold")
-	}
-	if err := l.reservation.Detach(); err != nil {
-		return time.Time{}, l.errLocked()
-	}
-	l.endLocked(ErrDetached)
-	return l.validUntil, nil
-}
+func (l *Lock) Cmp() clientv3.Cmp { return l.client.Cmp(l.names[0], l.Token()) }
 
 // onEnd has the lock's end cancel the context of its work too, before anyone can learn of it otherwise.
 func (l *Lock) onEnd(cancel context.CancelCauseFunc) {
@@ -176,6 +161,8 @@ func (l *Lock) errLocked() error {
 	if l.ctx.Err() == nil {
 		if _, why := l.reservation.Term(); why != nil {
 			l.endLocked(lost(why))
+		} else if l.movingTo != nil && l.movingTo.Over() {
+			l.endLocked(errMoveUnanswered)
 		}
 	}
 	return context.Cause(l.ctx)
@@ -185,8 +172,7 @@ func lost(why error) error { return fmt.Errorf("%w: %w", ErrLost, why) }
 
 func (l *Lock) endLocked(cause error) {
 	c := l.client
-	term, _ := l.reservation.Term()
-	l.validUntil, cause = term.ValidUntil(), &endedError{names: l.names, cause: cause}
+	l.validUntil, cause = l.deadline(), &endedError{names: l.names, cause: cause}
 	l.cancel(cause)
 	if l.cancelWork != nil {
 		l.cancelWork(cause)
@@ -201,13 +187,6 @@ func (l *Lock) endLocked(cause error) {
 	c.mu.Unlock()
 	if errors.Is(cause, ErrLost) {
 		l.report(EventLost, cause)
-	}
-	// Nothing obliges the holder of a lost lock to release it, and its lease is of use to others.
-	if errors.Is(cause, lease.ErrRemoved) && len(l.names) == 1 {
-		l.reservation.Drop(int64(l.token), time.Time{})
-	}
-	if !errors.Is(cause, ErrReleased) {
-		c.queues.Released(l.queue, l.records, 0)
 	}
 }
 

@@ -8,12 +8,11 @@ import (
 
 	"github.com/etcdlock/etcdlock/internal/store"
 	"github.com/etcdlock/etcdlock/internal/task"
-	"github.com/etcdlock/etcdlock/internal/watch"
 )
 
 const (
-	// observePoll is how often an observer reads, in case its watch is silent.
-	observePoll = time.Second
+	// observeRetry is how long an observer waits after a read that failed.
+	observeRetry = time.Second
 	// observePause is the least time between its reads, so that a hot lock costs etcd few of them.
 	observePause = 20 * time.Millisecond
 )
@@ -65,18 +64,27 @@ type observer struct {
 	changed  chan struct{}
 	stop     func()
 	readAt   time.Time
+	failed   bool
 	revision int64
 }
 
 // next reads the record, once it may have changed.
 func (o *observer) next(ctx context.Context) (store.Read, error) {
 	if !o.readAt.IsZero() {
-		task.Await(ctx, o.changed, task.Jitter(observePoll))
+		var retry <-chan time.Time
+		if o.failed {
+			retry = time.After(task.Jitter(observeRetry))
+		}
+		select {
+		case <-o.changed:
+		case <-retry:
+		case <-ctx.Done():
+		}
 		task.Sleep(ctx, observePause-time.Since(o.readAt))
 	}
 	o.readAt = time.Now()
 	reads, err := o.client.store.Read(ctx, o.key)
-	if err != nil {
+	if o.failed = err != nil; o.failed {
 		return store.Read{}, err
 	}
 	read := reads[0]
@@ -84,7 +92,7 @@ func (o *observer) next(ctx context.Context) (store.Read, error) {
 		return store.Read{}, store.Rewound("revision", read.Revision, o.revision)
 	}
 	if o.revision == 0 {
-		o.stop = o.client.watches.Subscribe(o.key, read.Revision, func(watch.Event) {
+		o.stop = o.client.watches.Follow(o.key, read.Revision, func() {
 			select {
 			case o.changed <- struct{}{}:
 			default:

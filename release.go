@@ -3,7 +3,6 @@ package etcdlock
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -11,15 +10,21 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock/internal/hedge"
+	"github.com/etcdlock/etcdlock/internal/note"
 	"github.com/etcdlock/etcdlock/internal/store"
 	"github.com/etcdlock/etcdlock/internal/task"
 )
 
-var errNoSuchGrant = fmt.Errorf("%w: it has no record with this holder and token", ErrLost)
+const (
+	// clearWait is how long a call stays to see its clean-up through, even after its context has ended.
+	clearWait = 100 * time.Millisecond
+	// releaseWait is how long Do waits for its release once its context has ended.
+	releaseWait = 250 * time.Millisecond
+)
 
 // release is how far a Lock's release has got.
 type release struct {
-	running   chan struct{} // full while a Release is running; guards the rest
+	running   chan struct{} // full while a Release or a Detach is running; guards the rest
 	attempted bool
 	done      bool
 	result    error
@@ -35,30 +40,49 @@ func (l *Lock) Release(ctx context.Context) error {
 	if ctx.Err() != nil { // Asked only now, since ctx may be the lock's own.
 		ctx = context.WithoutCancel(ctx)
 	}
-	cause, r := l.Err(), &l.release
-	if errors.Is(cause, ErrDetached) {
-		return nil
+	// A batch reads its callers' contexts under a mutex, and the context of another lock's work would take that Lock's.
+	bound, cancel := context.WithCancel(ctx)
+	defer cancel()
+	return l.releaseEnded(bound)
+}
+
+// releaseAfterWork is Release for Do, which must return soon after ctx has ended. Only the move for a minimum hold is waited
+// for regardless, since a process that exits could not finish it.
+func (l *Lock) releaseAfterWork(ctx context.Context) error {
+	l.end(ErrReleased)
+	bound, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	defer cancel()
+	if ctx.Done() != nil && !l.inMinHold() {
+		defer context.AfterFunc(ctx, func() {
+			task.Sleep(bound, releaseWait)
+			cancel()
+		})()
 	}
+	return l.releaseEnded(bound)
+}
+
+func (l *Lock) releaseEnded(ctx context.Context) error {
+	r := &l.release
 	if !r.takeTurn(ctx) {
 		return l.client.explain(ctx, "release", label(l.names), hedge.ErrNoAnswer)
 	}
 	defer func() { <-r.running }()
-	if r.done {
-		return r.result
-	}
-
-	var cleared <-chan struct{}
-	if errors.Is(cause, ErrLost) { // A record may have outlived the deadline, or the loss of another.
+	switch cause := l.Err(); {
+	case r.done:
+	case errors.Is(cause, ErrLost): // A record may have outlived the deadline, or the loss of another.
 		r.done, r.result = true, cause
-		cleared = l.reservation.Drop(int64(l.token), l.takenUntil)
-	} else {
-		cleared = l.attemptRelease(ctx, errors.Is(cause, ErrReleased))
+		if l.inMinHold() {
+			l.client.tasks.Go(l.outlastMinHold)
+		} else {
+			task.Await(context.Background(), l.reservation.Abandon(0), clearWait)
+		}
+	default:
+		l.attemptRelease(ctx, errors.Is(cause, ErrReleased))
 	}
-	task.Await(context.Background(), cleared, clearWait)
 	return r.result
 }
 
-// takeTurn gives up only on another call's work, so some call always sees to the record.
+// takeTurn takes the turn if it is free, even when ctx has ended, so some call always sees to the record.
 func (r *release) takeTurn(ctx context.Context) bool {
 	select {
 	case r.running <- struct{}{}:
@@ -73,50 +97,45 @@ func (r *release) takeTurn(ctx context.Context) bool {
 	}
 }
 
-// attemptRelease frees a lock that was not lost, but ended by Release or else by Close, and sets the result. The channel
-// is closed once nothing is left to clear up.
-func (l *Lock) attemptRelease(ctx context.Context, endedByRelease bool) (cleared <-chan struct{}) {
+// attemptRelease frees a lock that was not lost, but ended by Release or else by Close, and sets the result.
+func (l *Lock) attemptRelease(ctx context.Context, endedByRelease bool) {
 	c, r := l.client, &l.release
-	revision, err := l.free(ctx)
-	var mayRemain int64
-	if err != nil {
-		mayRemain = int64(l.token)
+	var err error
+	holding := l.inMinHold()
+	l.reservation.SetBusy(true)
+	if holding {
+		err = l.moveToLapsingLease(ctx)
+	} else {
+		_, err = c.remove(ctx, &store.Change{If: l.stillOurs(), Delete: l.keys, Else: l.records}, l.Token())
 	}
-	cleared = l.reservation.Drop(mayRemain, l.takenUntil)
+	switch {
+	case err == nil:
+		l.reservation.Drop()
+	case holding:
+		if l.reservation.SetBusy(false); !r.attempted {
+			c.tasks.Go(l.keepMoving)
+		}
+	case errors.Is(err, ErrLost): // The other names of a DoAll may be left.
+		task.Await(context.Background(), l.reservation.Abandon(0), clearWait)
+	default:
+		l.reservation.Abandon(0)
+	}
+
 	// A missing record is no loss if an earlier call may have deleted it, or if the lease may have run out since the
 	// hold ended.
 	if errors.Is(err, ErrLost) && (r.attempted || endedByRelease && l.reservation.Over()) {
 		err = nil
 	}
 	r.done, r.result = err == nil || errors.Is(err, ErrLost), c.explain(ctx, "release", label(l.names), err)
-	if r.attempted {
-		return cleared
+	if !r.attempted {
+		r.attempted = true
+		l.report(releaseKind(err), r.result)
 	}
-	r.attempted = true
-	l.report(releaseKind(err), r.result)
-	if endedByRelease {
-		c.queues.Released(l.queue, l.records, revision)
-	}
-	if !r.done && time.Now().Before(l.takenUntil) {
-		c.tasks.Go(l.keepMoving)
-	}
-	return cleared
-}
-
-// free takes the keys off the lock's lease, and returns the revision by which they were gone from etcd, if they are.
-func (l *Lock) free(ctx context.Context) (revision int64, err error) {
-	// A batch reads its callers' contexts under a mutex, and the context of another lock's work would take that Lock's.
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	if time.Now().Before(l.takenUntil) {
-		return 0, l.moveToLapsingLease(ctx)
-	}
-	return l.client.remove(ctx, &store.Change{If: l.stillOurs(), Delete: l.keys(), Else: l.records}, l.token)
 }
 
 // stillOurs also compares the lease, which tells this grant from one that a restored etcd has given the same token.
 func (l *Lock) stillOurs() []clientv3.Cmp {
-	return append(l.recordsAt(int64(l.token)), store.OnLease(l.records[0], l.reservation.ID()))
+	return append(l.recordsAt(l.token.Load()), store.OnLease(l.records[0], l.reservation.ID()))
 }
 
 func (l *Lock) recordsAt(revision int64) []clientv3.Cmp {
@@ -136,10 +155,13 @@ func (c *Client) Release(ctx context.Context, g Grant) error {
 	}
 	key := recordKey(c.cfg.Prefix, g.Name)
 	err := c.call(ctx, "release", g.Name, func(ctx context.Context) error {
-		_, err := c.remove(ctx, &store.Change{
+		found, err := c.remove(ctx, &store.Change{
 			If:     []clientv3.Cmp{store.HasRevision(key, int64(g.Token)), clientv3.Compare(clientv3.Value(key), "=", g.Holder)},
-			Delete: []string{key}, Else: []string{key},
+			Delete: []string{key, note.Key(c.cfg.Prefix, g.Name)}, Else: []string{key},
 		}, g.Token)
+		if errors.Is(err, ErrLost) {
+			return g.whyLost(found[0])
+		}
 		return err
 	})
 	c.events.add(Event{Kind: releaseKind(err), Grant: g, Err: err})
@@ -147,15 +169,15 @@ func (c *Client) Release(ctx context.Context, g Grant) error {
 }
 
 // remove deletes the records of a grant. It does not take a hedged attempt's work for a loss.
-func (c *Client) remove(ctx context.Context, ch *store.Change, token Token) (revision int64, err error) {
+func (c *Client) remove(ctx context.Context, ch *store.Change, token Token) (found []*mvccpb.KeyValue, err error) {
 	before := max(c.store.Cluster.Revision(), int64(token))
 	out, unknown, err := c.store.Write(ctx, time.Now(), ch)
 	if err != nil || out.Wrote {
-		return out.Revision, err
+		return nil, err
 	}
 	// A record from before the call shows that no attempt of ours deleted anything.
 	if unknown && !slices.ContainsFunc(out.Found, func(kv *mvccpb.KeyValue) bool { return kv != nil && kv.ModRevision <= before }) {
-		return 0, nil
+		return nil, nil
 	}
-	return 0, errNoSuchGrant
+	return out.Found, errNoSuchGrant
 }

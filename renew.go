@@ -4,14 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock/internal/hedge"
 	"github.com/etcdlock/etcdlock/internal/lease"
+	"github.com/etcdlock/etcdlock/internal/store"
 	"github.com/etcdlock/etcdlock/internal/task"
-	"github.com/etcdlock/etcdlock/internal/watch"
 )
 
 // watchAfter spares short holds the cost of a watch, and leaves two round trips in which to tell of a removal in 250 ms.
@@ -34,13 +35,7 @@ func (r *leaseHolder) Renewed(err error) {
 // watch ends the lock as soon as a record is removed, which a renewal would find only later.
 func (l *Lock) watch() {
 	for _, key := range l.records {
-		stop := l.client.watches.Subscribe(key, int64(l.token), func(e watch.Event) {
-			if e.Gap {
-				l.client.tasks.Go(func() { l.recheck(key) })
-			} else {
-				l.end(lost(lease.ErrRemoved))
-			}
-		})
+		stop := l.client.watches.Subscribe(key, l.token.Load(), func() { l.client.tasks.Go(func() { l.recheck(key) }) })
 		l.mu.Lock()
 		if l.ctx.Err() == nil {
 			l.unwatch = append(l.unwatch, stop)
@@ -51,28 +46,32 @@ func (l *Lock) watch() {
 	}
 }
 
-// recheck reads a record after a gap in the watch. If the read fails, the next renewal makes up for it.
+// recheck reads a record that may have changed. If the read fails, the next renewal makes up for it.
 func (l *Lock) recheck(key string) {
 	ctx, cancel := context.WithCancel(l.client.life) // The lock's own context would put the read in the acquire's trace.
 	defer cancel()
 	defer context.AfterFunc(l.ctx, cancel)()
-	reads, err := l.client.store.Read(ctx, key)
-	if err == nil && !l.reservation.Owns(reads[0].Found, int64(l.token)) {
-		l.end(lost(lease.ErrRemoved))
+	if reads, err := l.client.store.Read(ctx, key); err == nil {
+		l.client.leases.Check([]string{key}, reads)
 	}
 }
 
 // Renew extends a grant by its lease's TTL, once, and returns until when it can be trusted. It works from any process,
-// and only if the name, holder and token all match the record: otherwise the error matches [ErrLost]. It is for
-// grants that were detached, since a [Lock] renews itself.
+// and only if the name, holder and token all match the record: otherwise the error matches [ErrLost].
+//
+// It is for grants that were detached, since a [Lock] renews itself. Any other grant may share its lease with other locks,
+// which Renew must not keep alive. It then extends nothing, and returns the end of the time that is left.
 func (c *Client) Renew(ctx context.Context, g Grant) (validUntil time.Time, err error) {
 	if err := g.check(); err != nil {
 		return time.Time{}, err
 	}
+	if c.etcd.ActiveConnection() == nil {
+		return time.Time{}, errNoConnection
+	}
 	err = c.call(ctx, "renew", g.Name, func(ctx context.Context) error {
 		for began := time.Now(); ; {
 			validUntil, err = c.renewGrant(ctx, g)
-			if !errors.Is(err, lease.ErrOldLeader) || time.Since(began) > hedge.Timeout ||
+			if !errors.Is(err, store.ErrOldLeader) || time.Since(began) > hedge.Timeout ||
 				!task.Sleep(ctx, task.Jitter(c.store.Hedger.Delay/3)) {
 				return err
 			}
@@ -84,27 +83,49 @@ func (c *Client) Renew(ctx context.Context, g Grant) (validUntil time.Time, err 
 
 // renewGrant needs the read first, to learn the lease.
 func (c *Client) renewGrant(ctx context.Context, g Grant) (time.Time, error) {
-	sent := time.Now()
-	reads, err := c.store.Read(ctx, recordKey(c.cfg.Prefix, g.Name))
+	term, key := lease.Begin(), c.Key(g.Name)
+	reads, err := c.store.Read(ctx, key)
 	if err != nil {
 		return time.Time{}, err
 	}
 	read := reads[0]
 	if grantOf(g.Name, read.Found) != g {
-		return time.Time{}, errNoSuchGrant
+		return time.Time{}, g.whyLost(read.Found)
 	}
-	keepalive, err := c.store.KeepAliveOnce(ctx, clientv3.LeaseID(read.Found.Lease))
-	if err != nil {
-		return time.Time{}, err
+	id := clientv3.LeaseID(read.Found.Lease)
+	state, err := c.store.Lease(ctx, id, true)
+	if err == nil {
+		err = state.Judge(read.Term)
 	}
-	term := lease.Term{From: sent, TTL: keepalive.TTL}
-	switch err := lease.Judge(keepalive, read.Term); {
-	case errors.Is(err, lease.ErrGone):
+	var shared bool
+	if err == nil {
+		shared, err = c.carriesAnother(ctx, id, state.Keys, key)
+	}
+	if err == nil && !shared {
+		if state, err = c.store.KeepAlive(ctx, id); err == nil {
+			err = state.Judge(read.Term)
+		}
+	}
+	term.From, term.TTL = term.From.Add(min(state.Left-state.TTL, 0)), state.TTL
+	switch {
+	case errors.Is(err, store.ErrGone):
 		return time.Time{}, lost(err)
 	case err != nil:
 		return time.Time{}, err
-	case term.Over(time.Now()):
+	case term.Over() && shared:
+		return time.Time{}, fmt.Errorf("%w: its lease is running out, and is not renewed because it carries other locks", ErrLost)
+	case term.Over():
 		return time.Time{}, fmt.Errorf("%w: the renewal was answered too late to count", ErrUnavailable)
 	}
 	return term.ValidUntil(), nil
+}
+
+// carriesAnother reports whether a lease has a record other than this one. Its list of keys is only a hint, so they are read.
+func (c *Client) carriesAnother(ctx context.Context, id clientv3.LeaseID, listed []string, record string) (bool, error) {
+	others := slices.DeleteFunc(listed, func(key string) bool { return key == record || !isRecord(c.cfg.Prefix, key) })
+	if len(others) == 0 {
+		return false, nil
+	}
+	reads, err := c.store.Read(ctx, others...)
+	return slices.ContainsFunc(reads, func(read store.Read) bool { return read.On(id) }), err
 }

@@ -1,8 +1,11 @@
 package etcdlock
 
 import (
-	"fmt"
 	"hash/crc32"
+	"strconv"
+	"strings"
+
+	"github.com/etcdlock/etcdlock/internal/note"
 )
 
 // Shards is the number of key prefixes that names are spread over. It is part of the record format: clients that
@@ -13,13 +16,36 @@ const Shards = 20
 func Shard(name string) int { return int(crc32.ChecksumIEEE([]byte(name)) % Shards) }
 
 // shardDir is what the keys of one shard begin with.
-func shardDir(prefix string, shard int) string { return fmt.Sprintf("%s/%02d/", prefix, shard) }
+func shardDir(prefix string, shard int) string {
+	return prefix + "/" + strconv.Itoa(shard/10) + strconv.Itoa(shard%10) + "/"
+}
 
 // recordKey does not clean the name as a path: "a" and "a/" are different locks.
 func recordKey(prefix, name string) string { return shardDir(prefix, Shard(name)) + name }
 
-// guardDir, like every key that is not a record, is outside the shards' folders.
-func guardDir(prefix string) string { return prefix + "/leases/" }
+// hintKey names a lock's runner-up. Like every key that is not a record, it is outside the shards' folders.
+func hintKey(prefix, name string) string { return prefix + "/next/" + name }
+
+// probeKey may be read and watched, and is never written.
+func probeKey(prefix string) string { return prefix + "/leases/" }
+
+// isRecord reports whether a key is in the folder of its name's shard.
+func isRecord(prefix, key string) bool {
+	name := key[min(len(key), len(prefix)+len("/00/")):]
+	return name != "" && key == recordKey(prefix, name)
+}
+
+// splitKey finds a record, a note or a hint in a key as etcd stores it, behind any prefix of a namespace wrapper.
+func splitKey(prefix, stored string) (namespace, key string, ok bool) {
+	for i := range len(stored) {
+		key = stored[i:]
+		if strings.HasPrefix(key, prefix) &&
+			(isRecord(prefix, key) || strings.HasPrefix(key, note.Key(prefix, "")) || strings.HasPrefix(key, hintKey(prefix, ""))) {
+			return stored[:i], key, true
+		}
+	}
+	return "", "", false
+}
 
 // Key returns the key of a name's record in etcd.
 func (c *Client) Key(name string) string { return recordKey(c.cfg.Prefix, name) }

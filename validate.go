@@ -4,8 +4,11 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 	"unicode"
 	"unicode/utf8"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
 const (
@@ -48,6 +51,13 @@ func checkText(what, text string, maxBytes int) error {
 		return nil
 	}
 	return invalid(fmt.Sprintf("%s %s; want 1 to %d bytes of UTF-8 without control characters", what, problem, maxBytes))
+}
+
+func checkTTL(what string, ttl time.Duration) error {
+	if ttl < 2*time.Second || ttl%time.Second != 0 || ttl > clientv3.MaxLeaseTTL*time.Second {
+		return invalid(fmt.Sprintf("%s is %v; want whole seconds, at least 2 and at most %d", what, ttl, int64(clientv3.MaxLeaseTTL)))
+	}
+	return nil
 }
 
 // checkToken also protects the compares: an absent key has a mod revision of 0.

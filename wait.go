@@ -18,14 +18,16 @@ var (
 	errSilent = fmt.Errorf("%w: it has stopped answering", ErrUnavailable)
 	// errQueued is the outcome for those behind a DoAny that was granted, since other names may well be free.
 	errQueued = errors.New("earlier callers were still being served")
+	// errBehind is the outcome when a name is free, and is left to its runner-up.
+	errBehind = fmt.Errorf("%w, of another client", errQueued)
 )
 
 // stillWaiting reports whether a wait ended with others in its way.
 func stillWaiting(err error) bool { return errors.Is(err, ErrHeld) || errors.Is(err, errQueued) }
 
-func (c *Client) waitCounted(ctx context.Context, cl *claim) (*Lock, error) {
+func (c *Client) waitCounted(ctx context.Context, req *acquireRequest) (*Lock, error) {
 	c.count(func(s *Stats) { s.Waiting++ })
-	lock, err := c.wait(ctx, cl)
+	lock, err := c.wait(ctx, req)
 	gaveUp := (stillWaiting(err) || errors.Is(err, ErrUnavailable)) && c.life.Err() == nil
 	c.count(func(s *Stats) {
 		s.Waiting--
@@ -36,86 +38,84 @@ func (c *Client) waitCounted(ctx context.Context, cl *claim) (*Lock, error) {
 	return lock, err
 }
 
-// wait waits for the lock in its queue. If ctx or the claim's time ends first, it returns the latest outcome.
-func (c *Client) wait(ctx context.Context, cl *claim) (*Lock, error) {
+// wait waits for the lock in its queue. If ctx or the request's time ends first, it returns the latest outcome.
+func (c *Client) wait(ctx context.Context, req *acquireRequest) (*Lock, error) {
 	waiting := ctx
-	if cl.maxWait != nil {
+	if req.maxWait != nil {
 		var stop context.CancelFunc
-		waiting, stop = context.WithDeadline(ctx, cl.began.Add(*cl.maxWait))
+		waiting, stop = context.WithDeadline(ctx, req.began.Add(*req.maxWait))
 		defer stop()
 	}
-	q := c.queues.Join(cl.records, cl.anyOne)
+	q, behind := c.queues.Join(req.records, req.anyOne)
 	defer q.Leave()
-	if q.Lead(waiting) {
+	w := &waitq.Wait{Began: req.began}
+	w.Deadline, _ = waiting.Deadline()
+	if behind { // It asks etcd nothing for now, so its wait dates from what the Client has seen.
+		w.Revision = c.store.Cluster.Revision()
+	}
+	if c.awaitLead(waiting, q, behind) {
 		defer q.Yield()
-		if lock, err := c.lead(ctx, waiting, cl, q); lock != nil || err != nil {
+		if behind && q.First() != 0 {
+			w.Revision = max(w.Revision, q.First())
+		} else {
+			w.Revision = 0
+		}
+		req.wait = w
+		h := head{client: c, req: req, queue: q}
+		if lock, err := h.lead(ctx, waiting); lock != nil || err != nil {
 			return lock, err
 		}
+		req.wait = nil
 	}
-	outage, err := latestOutcome(q)
+
+	outage, err := c.latestOutcome(q)
 	switch {
-	case cl.asked.IsZero() && ctx.Err() == nil && !outage: // WithMaxWait ran out before its turn.
-		ctx, cancel := cl.requestContext(ctx)
+	case ctx.Err() == nil && !outage && (req.asked.IsZero() || errors.Is(err, errBehind)): // It asks as TryAcquire does.
+		req.asked = time.Time{}
+		request, cancel := req.bound(ctx)
 		defer cancel()
-		return c.ask(ctx, cl, true)
-	case !cl.asked.IsZero() && errors.Is(err, errQueued): // It had its turn.
+		lock, err := c.ask(request, req, true, nil)
+		if errors.Is(err, ErrHeld) {
+			<-waiting.Done()
+		}
+		return lock, err
+	case !req.asked.IsZero() && errors.Is(err, errQueued) && !errors.Is(err, errBehind): // It had its turn.
 		return nil, hedge.ErrNoAnswer
 	}
 	return nil, err
 }
 
-// lead asks for the lock as the head of its queue, whenever the retry schedule says. If waiting ends first, it returns
-// neither a lock nor an error.
-func (c *Client) lead(ctx, waiting context.Context, cl *claim, q *waitq.Queue) (*Lock, error) {
-	askBy, _ := waiting.Deadline() // The first request is never put off past the deadline.
-	for {
-		readFirst, ok := q.Await(waiting, askBy, 2*c.store.Hedger.Delay)
-		if !ok {
-			return nil, nil
-		}
-		askBy, cl.queue = time.Time{}, q
-		sent := time.Now()
-		request, cancel := cl.requestContext(ctx)
-		lock, err := c.ask(request, cl, readFirst)
-		cutShort := request.Err() != nil
-		cancel()
-		switch {
-		case err == nil && cl.anyOne:
-			q.Granted(sent, int64(lock.token), errQueued)
-			return lock, nil
-		case err == nil: // The callers behind this one now wait for it as they would for any rival.
-			q.Granted(sent, int64(lock.token), c.heldError(lock.Grant()))
-			return lock, nil
-		case errors.Is(err, ErrHeld):
-			q.Refused(sent, cl.obstacle, err)
-		case !errors.Is(err, ErrUnavailable):
-			q.Failed()
-			return nil, err
-		case cutShort: // That says nothing about etcd.
-			return nil, nil
-		case errors.Is(err, hedge.ErrNoAnswer):
-			q.Unavailable(errSilent)
-		default:
-			q.Unavailable(err)
-		}
+// awaitLead reports whether the caller became the head of its queue in time. It gives up a little before its deadline if
+// the head is leaving a free name to a runner-up, since no call may fail because of that alone.
+func (c *Client) awaitLead(ctx context.Context, q *waitq.Queue, behind bool) bool {
+	if deadline, ok := ctx.Deadline(); ok && behind {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		defer time.AfterFunc(time.Until(deadline)-waitq.LastCall, func() {
+			if _, latest := c.latestOutcome(q); errors.Is(latest, errBehind) {
+				cancel()
+			}
+		}).Stop()
 	}
+	return q.Lead(ctx)
 }
 
-// requestContext bounds a request that is about to be sent by the claim's WithMaxWait.
-func (cl *claim) requestContext(ctx context.Context) (context.Context, context.CancelFunc) {
-	if cl.asked.IsZero() {
-		cl.asked = time.Now()
+// bound limits a request that is about to be sent by WithMaxWait.
+func (req *acquireRequest) bound(ctx context.Context) (context.Context, context.CancelFunc) {
+	if req.asked.IsZero() {
+		req.asked = time.Now()
 	}
-	if cl.maxWait == nil {
+	if req.maxWait == nil {
 		return ctx, func() {}
 	}
-	return context.WithDeadline(ctx, cl.asked.Add(max(*cl.maxWait-cl.asked.Sub(cl.began), answerWait)))
+	return context.WithDeadline(ctx, req.asked.Add(max(*req.maxWait-req.asked.Sub(req.began), answerWait)))
 }
 
 // latestOutcome is the queue's latest word on the lock, and whether that is an outage which it has seen. An old refusal
 // does not stand once etcd has stopped answering.
-func latestOutcome(q *waitq.Queue) (outage bool, _ error) {
-	overdue, latest := q.Outcome()
+func (c *Client) latestOutcome(q *waitq.Queue) (outage bool, _ error) {
+	overdue, latest := q.Outcome(2 * c.store.Hedger.Delay)
 	held, refused := errors.AsType[*HeldError](latest)
 	switch {
 	case errors.Is(latest, ErrUnavailable):

@@ -3,20 +3,12 @@ package batch
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/etcdlock/etcdlock/internal/hedge"
 )
-
-// TooSlow is for Send to return, marked as permanent, when it finds that a batch takes too long. The batch is split.
-type TooSlow struct {
-	Fits int // how many requests would be quick enough
-}
-
-func (e *TooSlow) Error() string { return fmt.Sprintf("only %d requests are answered in time", e.Fits) }
 
 // A batch belongs to no one caller, and is cancelled when the last has left.
 type batch[Q, A any] struct {
@@ -83,10 +75,7 @@ func (b *Batcher[Q, A]) split(requests []*request[Q, A], err error) bool {
 		size += b.size(r)
 	}
 	room := max(size/2, 1)
-	switch slow, tooSlow := errors.AsType[*TooSlow](err); {
-	case tooSlow:
-		room = min(room, max(slow.Fits, 1))
-		fallthrough
+	switch {
 	case hedge.TooLarge(err):
 		b.limit, b.limitedAt = min(b.maxSize(), room), time.Now()
 	case hedge.Rejected(err) && !errors.Is(err, hedge.ErrUnavailable):

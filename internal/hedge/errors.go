@@ -52,7 +52,7 @@ func Transient(err error) bool {
 // Rejected reports whether err proves that etcd did not apply the request, and never will. ErrNoSpace does not: etcd
 // applies the write that crosses its quota, and reports the error all the same.
 func Rejected(err error) bool {
-	return isAny(err, rpctypes.ErrLeaseNotFound, rpctypes.ErrPermissionDenied, rpctypes.ErrTooManyOps,
+	return isAny(err, rpctypes.ErrLeaseNotFound, rpctypes.ErrPermissionDenied, rpctypes.ErrTooManyOps, rpctypes.ErrDuplicateKey,
 		rpctypes.ErrRequestTooLarge, rpctypes.ErrTooManyRequests, rpctypes.ErrAuthOldRevision) ||
 		err != nil && strings.Contains(err.Error(), "send message larger than max") // The client's own size limit.
 }
@@ -67,8 +67,8 @@ func isAny(err error, kinds ...error) bool {
 	return slices.ContainsFunc(kinds, func(kind error) bool { return errors.Is(err, kind) })
 }
 
-// unavailable turns a transient failure into the error of a request that got no further.
-func unavailable(err error) error {
+// Unavailable turns a transient failure into the error of a request that got no further.
+func Unavailable(err error) error {
 	if errors.Is(err, ErrUnavailable) {
 		return err
 	}

@@ -29,7 +29,8 @@ const maxStaleAuth = 3
 // other services and may hold their credentials.
 var requireLeader = metadata.Pairs(rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader)
 
-var errConnClosed = fmt.Errorf("etcd's %w", ErrClosed)
+// ErrConnClosed ends a request on an etcd client that has been closed.
+var ErrConnClosed = Permanent(fmt.Errorf("etcd's %w", ErrClosed))
 
 // Do makes one request, and returns the first answer or permanent error. Any other failure matches [ErrUnavailable]. An
 // attempt must end with its context. etcd may apply the request more than once, and after Do has returned.
@@ -121,7 +122,7 @@ func (r *request[T]) supervise(ctx context.Context, first, deadline time.Time) r
 				}
 			}
 			if ctx.Err() == nil {
-				failure = unavailable(res.err)
+				failure = Unavailable(res.err)
 			}
 			allowed, probed = 1, nil
 			next.Reset(pauses.NextBackOff())
@@ -152,7 +153,7 @@ func (r *request[T]) supervise(ctx context.Context, first, deadline time.Time) r
 			return result[T]{err: failure}
 		}
 	}
-	return result[T]{err: Permanent(errConnClosed)}
+	return result[T]{err: ErrConnClosed}
 }
 
 // hearOut waits for the other attempts after an inconclusive answer. On a link that is only slow, they are answered

@@ -1,160 +1,237 @@
 package lease
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"sync/atomic"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock/internal/hedge"
+	"github.com/etcdlock/etcdlock/internal/store"
 )
 
-// A Term is the time for which etcd has promised to keep a lease.
-type Term struct {
-	From time.Time     // read before sending the grant or renewal
-	TTL  time.Duration // as etcd granted it, which may be more than was asked
-}
+// tickEvery is how often a lease looks at the clocks. A timer alone would not notice a suspend.
+const tickEvery = 200 * time.Millisecond
 
-// ValidUntil keeps a tenth of the TTL in hand, for clocks that run at different rates and timers that fire late.
-func (t Term) ValidUntil() time.Time { return t.From.Add(t.TTL / 10 * 9) }
-
-// Over reports whether ValidUntil has come.
-func (t Term) Over(now time.Time) bool { return elapsed(t.ValidUntil(), now) >= 0 }
-
-// elapsed believes whichever clock shows more: the monotonic one stops while the machine is suspended, and the wall
-// clock can be set back.
-func elapsed(from, to time.Time) time.Duration {
-	return max(to.Sub(from), to.Round(0).Sub(from.Round(0)))
-}
-
-// A lease is renewed until its context ends. The fields below that are guarded by the Pool's mutex, which the callers of
-// the methods in this file hold.
+// A lease is renewed until its context ends. The Manager's mutex guards its fields, but for the first group.
 type lease struct {
-	pool   *Pool
-	id     clientv3.LeaseID
-	guard  string
-	ctx    context.Context
-	cancel context.CancelFunc
+	manager *Manager
+	ttl     time.Duration // as it was asked for
+	ctx     context.Context
+	cancel  context.CancelFunc
+	made    chan struct{} // closed when the lease has an ID, or has failed
+	due     chan struct{} // asks for a renewal now
+	term    atomic.Pointer[Term]
 
-	term            atomic.Pointer[Term] // may also be read without the mutex
-	extendedAt      time.Time            // when the term was learnt
-	expiry, renewal *time.Timer
-	renewed         chan struct{} // if not nil, closed by the next renewal
-	failure         error         // of the latest renewal
-	err             error         // why its holders lost it
-	auditing        bool          // records that did not fit in a renewal are being read
+	id         clientv3.LeaseID
+	ticker     *time.Timer
+	awake      time.Duration // how much of its term this process was seen to be running
+	extendedAt time.Time     // when the term was learnt
+	extended   signal
+	failure    error // of the renewal that is under way
+	err        error // why it was lost, or never made
 
-	keys      map[string]struct{} // those that are reserved
-	owned     int                 // reservations that their callers have yet to end
-	held      map[*Reservation]struct{}
-	idleSince time.Time // zero unless it is among the Pool's idle leases
-	retired   bool      // it takes no more reservations, and ends with the last that is owned
+	keys      map[string]*Reservation
+	hints     map[string]int // how many waiters may have put each
+	idleSince time.Time
+	retired   bool // it takes no more keys, and ends with its last
 
-	epoch   *epoch
-	raising bool
-
-	droppedAt, sweepAt time.Time // the latest end of a reservation, and the next sweep; zero until the first
+	sweeper
 }
 
-func (p *Pool) guardKey(id clientv3.LeaseID) string {
-	return fmt.Sprintf("%s%016x", p.cfg.GuardDir, id)
+func (l *lease) size() int { return len(l.keys) + len(l.hints) }
+
+func (l *lease) isMain() bool {
+	m := l.manager
+	i := slices.IndexFunc(m.leases, func(other *lease) bool { return other.ttl == m.cfg.TTL && !other.retired })
+	return i >= 0 && m.leases[i] == l
 }
 
-func (p *Pool) newLease(id clientv3.LeaseID, term Term) *lease {
-	l := &lease{
-		pool: p, id: id, guard: p.guardKey(id), extendedAt: time.Now(),
-		keys: map[string]struct{}{}, held: map[*Reservation]struct{}{}, epoch: newEpoch(1),
+func (l *lease) renewEvery() time.Duration { return min(l.manager.cfg.RenewEvery, l.ttl/10*3) }
+
+// run makes the lease, and renews it until it is lost, has long been idle, or the Client is closed.
+func (l *lease) run() {
+	m := l.manager
+	term := Begin()
+	id, ttl, err := m.cfg.Store.GrantLease(l.ctx, l.ttl)
+	term.TTL = ttl
+	m.mu.Lock()
+	if l.term.Store(&term); err == nil && l.ctx.Err() == nil {
+		l.id, l.extendedAt, l.sweptAt = id, time.Now(), time.Now()
+		l.ticker = time.AfterFunc(min(tickEvery, time.Until(term.ValidUntil())), l.tick)
+	} else {
+		l.stop(cmp.Or(err, ErrAgain))
 	}
-	l.term.Store(&term)
-	l.ctx, l.cancel = context.WithCancel(p.cfg.Life)
-	if l.ctx.Err() == nil {
-		p.leases[l] = struct{}{}
-		l.expiry = time.AfterFunc(time.Until(term.ValidUntil()), l.expire)
-		l.renewal = time.AfterFunc(l.untilRenewal(), l.startRenewal)
+	close(l.made)
+	m.mu.Unlock()
+
+	for l.awaitRenewal() {
+		l.renew()
 	}
-	return l
 }
 
-// check ends the lease if it is past its deadline, and says why it can no longer be trusted, if so. That holds for one whose
-// renewals have stopped too: its holders may not have heard of that yet.
-func (l *lease) check() error {
-	now, term := time.Now(), l.term.Load()
-	if l.err != nil || !term.Over(now) {
-		return l.err
+// awaitRenewal reports whether the lease should be renewed, once that is due.
+func (l *lease) awaitRenewal() bool {
+	select {
+	case <-time.After(l.renewEvery() - l.term.Load().age()):
+	case <-l.due:
+	case <-l.ctx.Done():
 	}
-	why := fmt.Sprintf("no renewal succeeded for %v", elapsed(term.From, now).Round(time.Millisecond))
-	if l.failure != nil {
-		why += ": " + l.failure.Error()
+	l.manager.mu.Lock()
+	defer l.manager.mu.Unlock()
+	idle := time.Since(l.idleSince)
+	if l.size() == 0 && (l.retired || idle >= mainIdle || idle >= otherIdle && !l.isMain()) {
+		l.stop(ErrAgain)
 	}
-	l.lose(lossError(why))
-	return lossError(why)
+	return l.check() == nil && l.ctx.Err() == nil
 }
 
-// A lossError is text alone, so that a loss matches none of the failures that led to it.
-type lossError string
+// renew also reads the records that are owned. So a lock's deadline advances only while its record is being read, and a
+// removal is found that a watch has missed.
+func (l *lease) renew() {
+	m := l.manager
+	renewal := store.Renewal{Lease: l.id, TTL: l.ttl, Failed: l.renewalFailed}
+	m.mu.Lock()
+	for key, r := range l.keys {
+		if r.token != 0 && slices.Contains(r.records, key) {
+			renewal.Records, renewal.Newest = append(renewal.Records, key), max(renewal.Newest, r.token)
+		}
+	}
+	m.mu.Unlock()
 
-func (e lossError) Error() string { return string(e) }
+	term := Begin()
+	renewed, err := m.cfg.Store.Renew(l.ctx, renewal)
+	if err == nil {
+		m.Check(renewal.Records, renewed.Reads)
+	}
 
-// lose ends the lease and tells its holders, from a goroutine that holds none of their mutexes.
-func (l *lease) lose(err error) {
-	if l.ctx.Err() != nil {
+	m.mu.Lock()
+	if errors.Is(err, store.ErrGone) {
+		l.stop(err)
+	}
+	if l.check() != nil || err != nil { // A late answer revives nothing.
+		m.mu.Unlock()
 		return
 	}
+	term.From, term.TTL = renewed.Sent, renewed.TTL
+	l.term.Store(&term)
+	l.extendedAt, l.failure, l.awake = time.Now(), nil, 0
+	l.extended.fire()
+	select {
+	case <-l.due: // This renewal has served whoever asked for one.
+	default:
+	}
+	l.list = true
+	l.startSweep()
 	holders := l.holders()
-	l.err = err
-	l.stop()
-	l.pool.cfg.Tasks.Go(func() {
+	m.mu.Unlock()
+	for _, h := range holders {
+		h.Renewed(nil)
+	}
+}
+
+func (l *lease) renewalFailed(err error) {
+	l.manager.mu.Lock()
+	l.failure = err
+	l.extended.fire()
+	holders := l.holders()
+	l.manager.mu.Unlock()
+	for _, h := range holders {
+		h.Renewed(err)
+	}
+}
+
+// tick ends the lease at its deadline, whatever its renewals are stuck in.
+func (l *lease) tick() {
+	m := l.manager
+	began := time.Now()
+	m.mu.Lock()
+	if m.cfg.Store.Closed() {
+		l.failure = hedge.ErrConnClosed
+		l.cancel()
+	}
+	if term := l.term.Load(); l.check() == nil && m.cfg.Life.Err() == nil {
+		l.ticker.Reset(min(tickEvery, time.Until(term.ValidUntil())))
+		if term.age() > l.renewEvery() { // After a suspend the renewal's own timer is behind.
+			l.renewNow()
+		}
+	}
+	m.mu.Unlock()
+
+	runtime.Gosched() // A timer's goroutine goes before the others. Now it waits for the CPU as a renewal does.
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if time.Since(began) < tickEvery {
+		l.awake += tickEvery
+	}
+}
+
+// The caller of each of the following holds the Manager's mutex.
+
+func (l *lease) renewNow() {
+	select {
+	case l.due <- struct{}{}:
+	default:
+	}
+}
+
+// check ends the lease if it is past its deadline, and says why it can no longer be trusted, if so.
+func (l *lease) check() error {
+	if term := l.term.Load(); l.err == nil && term != nil && term.Over() {
+		why := fmt.Sprintf("no renewal succeeded for %v", term.age().Round(time.Millisecond))
+		if l.awake < term.age()/2 {
+			why += ": this process was paused or too busy"
+		} else if l.failure != nil {
+			why += ": " + l.failure.Error()
+		}
+		l.stop(errors.New(why)) // It is text alone, so that a loss matches none of the failures that led to it.
+	}
+	return l.err
+}
+
+// stop ends the renewals for good, and so leaves the lease to lapse. Its holders are told from a goroutine that holds none
+// of their mutexes. Their records stay owned, but a later call meets them as it would a rival's.
+func (l *lease) stop(why error) {
+	m := l.manager
+	if l.err != nil {
+		return
+	}
+	l.err = why
+	l.halt()
+	if m.leases = slices.DeleteFunc(m.leases, func(other *lease) bool { return other == l }); len(m.leases) == 0 {
+		m.cfg.Tasks.Go(m.cfg.Store.HangUp)
+	}
+	for _, r := range l.keys {
+		r.changed.fire()
+	}
+	holders := l.holders()
+	m.cfg.Tasks.Go(func() {
 		for _, h := range holders {
-			h.Lost(err)
+			h.Lost(why)
 		}
 	})
 }
 
+func (l *lease) halt() {
+	l.cancel()
+	l.extended.fire()
+	if l.ticker != nil {
+		l.ticker.Stop()
+	}
+}
+
 func (l *lease) holders() []Holder {
-	holders := make([]Holder, 0, len(l.held))
-	for r := range l.held {
-		holders = append(holders, r.holder)
+	holders := make([]Holder, 0, len(l.keys))
+	for key, r := range l.keys {
+		if r.holder != nil && key == r.records[0] {
+			holders = append(holders, r.holder)
+		}
 	}
 	return holders
-}
-
-// stop ends the renewals for good, and so leaves the lease to lapse.
-func (l *lease) stop() {
-	p := l.pool
-	l.cancel()
-	l.expiry.Stop()
-	l.renewal.Stop()
-	delete(p.leases, l)
-	p.withdraw(l)
-	l.setFailure(nil)
-	p.grow()
-}
-
-// retire ends a lease that cannot be kept clean, but not under the locks that it carries.
-func (l *lease) retire() {
-	l.retired = true
-	l.pool.withdraw(l)
-	l.pool.file(l)
-}
-
-func (l *lease) setFailure(err error) {
-	if unavailable(l.failure) {
-		l.pool.overdue--
-	}
-	if l.failure = err; unavailable(err) {
-		l.pool.overdue++
-	}
-}
-
-func (l *lease) reservesAny(keys []string) bool {
-	return slices.ContainsFunc(keys, func(key string) bool { _, reserved := l.keys[key]; return reserved })
-}
-
-func (l *lease) reserve(keys []string) *Reservation {
-	for _, key := range keys {
-		l.keys[key] = struct{}{}
-	}
-	l.owned++
-	return &Reservation{lease: l, keys: keys}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -15,7 +16,12 @@ import (
 	"github.com/etcdlock/etcdlock/internal/task"
 )
 
-var errTooLate = fmt.Errorf("%w: the lease ended before the grant was answered", hedge.ErrUnavailable)
+var (
+	// ErrRemoved is the loss of one record, on a lease that may live on.
+	ErrRemoved = errors.New("its record was removed or replaced")
+
+	errTooLate = fmt.Errorf("%w: the lease ended before the grant was answered", hedge.ErrUnavailable)
+)
 
 // A Holder hears how the lease under its records fares. Its methods must not block, and may be called after it has let go.
 type Holder interface {
@@ -25,222 +31,234 @@ type Holder interface {
 	Lost(why error)
 }
 
-// A Reservation is the sole right to some keys on one lease. It lasts until no request of its own can put them there any
-// more, and none of them is there. So a key on a lease is always the work of the one Reservation that has it.
+// A Reservation is one call's place on a lease. It keeps the sweep away from its keys, and other calls away from its
+// records, while a request for them is in flight and for as long as they are owned.
 type Reservation struct {
 	lease *lease
 	keys  []string
 
-	// Guarded by the Pool's mutex. The first five do not change once Hold has returned.
-	epoch     *epoch    // of its request
-	sent      time.Time // of its request
-	holder    Holder
-	records   []string
-	token     int64
-	unknown   bool // a request of its own may be applied yet
-	dropped   <-chan struct{}
-	abandoned bool // its clean-up was given up
+	// Guarded by the Manager's mutex.
+	records []string // those of its keys that are locks, and have not been lost; none if the keys are hints
+	token   int64    // 0 until the records are owned
+	holder  Holder
+	busy    bool // a request of its own is moving or deleting the records, so a read says nothing about them
+	dropped bool
+	changed signal // it became owned, or gave up a record
+}
+
+// Reserve takes some keys, of which the first are the records. The caller must Drop the Reservation.
+//
+// If another call has one of the records, Reserve waits for any request of that call, and returns [ErrAgain].
+func (m *Manager) Reserve(ctx context.Context, began time.Time, ttl time.Duration, keys, records []string) (*Reservation, error) {
+	m.mu.Lock()
+	if other := m.find(records...); other != nil {
+		inFlight, changed := other.token == 0 || other.busy, other.changed.next()
+		m.mu.Unlock()
+		if inFlight && m.await(ctx, began, changed) != nil {
+			return nil, hedge.ErrNoAnswer
+		}
+		return nil, ErrAgain
+	}
+	l, err := m.place(ttl, len(keys))
+	if err != nil {
+		m.mu.Unlock()
+		return nil, err
+	}
+	r := &Reservation{lease: l, keys: keys, records: records}
+	for _, key := range keys {
+		if len(records) > 0 {
+			l.keys[key] = r
+		} else {
+			l.hints[key]++
+		}
+	}
+	made := l.id != 0
+	m.mu.Unlock()
+
+	if !made {
+		if err = m.await(ctx, began, l.made); err == nil && l.id == 0 {
+			err = l.err
+		}
+	}
+	if err != nil {
+		r.Drop()
+		return nil, err
+	}
+	return r, nil
 }
 
 // ID is the lease's.
 func (r *Reservation) ID() clientv3.LeaseID { return r.lease.id }
 
-// Owns reports whether a key is on the lease, and was put at this revision.
-func (r *Reservation) Owns(kv *mvccpb.KeyValue, token int64) bool {
-	return kv != nil && kv.ModRevision == token && clientv3.LeaseID(kv.Lease) == r.lease.id
+// Carries reports whether a key, which is nil if it is absent, is on the lease.
+func (r *Reservation) Carries(kv *mvccpb.KeyValue) bool {
+	return kv != nil && clientv3.LeaseID(kv.Lease) == r.lease.id
 }
 
-// Term returns the lease's latest term, and why it was lost, if it was. It reads the clocks.
+// Has reports whether a key is on the lease, and was put at this revision.
+func (r *Reservation) Has(kv *mvccpb.KeyValue, token int64) bool {
+	return r.Carries(kv) && kv.ModRevision == token
+}
+
+// Term returns the lease's latest term, and why the lease was lost, if it was. It reads the clocks.
 func (r *Reservation) Term() (Term, error) {
-	r.lease.pool.mu.Lock()
-	defer r.lease.pool.mu.Unlock()
+	r.lease.manager.mu.Lock()
+	defer r.lease.manager.mu.Unlock()
 	err := r.lease.check()
 	return *r.lease.term.Load(), err
 }
 
 // Over reports whether the lease's latest term is over. Unlike Term, it takes no mutex.
-func (r *Reservation) Over() bool { return r.lease.term.Load().Over(time.Now()) }
+func (r *Reservation) Over() bool { return r.lease.term.Load().Over() }
 
-// Put sends the Reservation's one request: a change that puts its keys if they are absent, and otherwise reads them. It
-// adds the lease, and the guard by which it voids every attempt that goes unanswered.
-func (r *Reservation) Put(ctx context.Context, began time.Time, ch *store.Change) (store.Outcome, error) {
-	l, p := r.lease, r.lease.pool
-	p.mu.Lock()
-	if _ = l.check(); l.ctx.Err() != nil {
-		p.mu.Unlock()
-		return store.Outcome{}, ErrEnded
-	}
-	r.epoch, r.sent = l.epoch, time.Now()
-	r.epoch.requests.Add(1)
-	p.mu.Unlock()
-
-	ch.If, ch.Lease = append(ch.If, l.guardBelow(r.epoch.bound)), l.id
-	out, unknown, err := l.put(ctx, began, ch)
-	for _, kv := range out.Found { // Somebody resent a request, and may again.
-		unknown = unknown || kv != nil && clientv3.LeaseID(kv.Lease) == l.id
-	}
-
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if unknown {
-		if r.void(); err != nil {
-			r.deleteBeforeRaise()
-		}
-	}
-	r.epoch.requests.Done()
-	if err == nil && !out.Wrote && out.Empty() { // Only the guard was in the way, so somebody else has written it.
-		l.retire()
-		return out, ErrEnded
-	}
-	return out, err
-}
-
-// put sends a change with a put on the lease. An error has no header, and "lease not found" is also what a stray cluster
-// says. So that is believed only if an answer from the right cluster bears it out.
-func (l *lease) put(ctx context.Context, began time.Time, ch *store.Change) (out store.Outcome, unknown bool, err error) {
-	s := l.pool.cfg.Store
+// Put sends a change that puts keys on the lease, as [store.Store.Write] does. If the lease has ended the error is
+// [ErrAgain].
+//
+// An error has no header, and "lease not found" is also what a stray cluster says. So that is believed only if an answer
+// from the right cluster bears it out.
+func (r *Reservation) Put(ctx context.Context, began time.Time, ch *store.Change) (out store.Outcome, unknown bool, err error) {
+	l, m := r.lease, r.lease.manager
+	ch.Lease = l.id
 	for try := range 8 {
-		var lost bool
-		out, lost, err = s.Write(ctx, began, ch)
-		if unknown = unknown || lost; !errors.Is(err, rpctypes.ErrLeaseNotFound) {
+		if _, lost := r.Term(); lost != nil {
+			return out, unknown, ErrAgain
+		}
+		var unanswered bool
+		out, unanswered, err = m.cfg.Store.Write(ctx, began, ch)
+		if unknown = unknown || unanswered; !errors.Is(err, rpctypes.ErrLeaseNotFound) {
 			return out, unknown, err
 		}
 		if try%2 == 1 { // Otherwise, with two endpoints, the change would meet the same one each time.
 			continue
 		}
-		if l.ctx.Err() != nil {
-			return out, false, ErrEnded
-		}
-		if state, err := s.Lease(ctx, l.id); err != nil {
+		if state, err := m.cfg.Store.Lease(ctx, l.id, false); err != nil {
 			return out, unknown, err
-		} else if !state.Known {
-			l.gone()
-			return out, false, ErrEnded
+		} else if state.TTL == 0 {
+			m.mu.Lock()
+			l.stop(store.ErrGone)
+			m.mu.Unlock()
 		}
 	}
 	return out, unknown, fmt.Errorf("%w: its members disagree on whether the lease exists", hedge.ErrUnavailable)
 }
 
-// Hold has the records, which were put at the revision token, checked by each renewal. If the lease is late for one, Hold
-// first waits for it, so that no lock begins with less than its usual margin.
-func (r *Reservation) Hold(ctx context.Context, records []string, token int64, holder Holder) error {
-	l, p := r.lease, r.lease.pool
-	p.mu.Lock()
-	defer p.mu.Unlock()
+// Own takes the records that a request, sent at a time, has put at the revision token. If the lease is late for a renewal,
+// Own first waits for that, so that no lock begins with less than its usual margin.
+func (r *Reservation) Own(ctx context.Context, sent time.Time, token int64, holder Holder) error {
+	l, m := r.lease, r.lease.manager
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	for began := time.Now(); ; {
-		if _ = l.check(); l.ctx.Err() != nil {
+		if l.check() != nil || l.ctx.Err() != nil {
 			return errTooLate
 		}
 		// On a link so slow that no term is ever fresh, the best there is began after the request and has just arrived.
-		if now, term := time.Now(), l.term.Load(); elapsed(term.From, now) <= max(p.cfg.RenewEvery, term.TTL/10*3) ||
-			!term.From.Before(r.sent) && elapsed(l.extendedAt, now) <= p.cfg.Hedger.Delay {
-			r.records, r.token, r.holder = records, token, holder
-			l.held[r] = struct{}{}
+		if term := l.term.Load(); term.age() <= term.TTL/10*3 || !term.From.Before(sent) && time.Since(l.extendedAt) <= m.cfg.Hedger.Delay {
+			r.token, r.holder = token, holder
+			r.changed.fire()
 			return nil
 		}
-		if l.failure != nil && !unavailable(l.failure) {
+		if l.failure != nil && !errors.Is(l.failure, hedge.ErrUnavailable) {
 			return l.failure
 		}
-		left := hedge.Timeout - time.Since(began)
-		if left <= 0 || ctx.Err() != nil {
+		l.renewNow()
+		extended := l.extended.next()
+		m.mu.Unlock()
+		ok := task.Await(ctx, extended, hedge.Timeout-time.Since(began))
+		m.mu.Lock()
+		if !ok {
 			return hedge.ErrNoAnswer
 		}
-		if l.renewal.Stop() { // After a suspend, its timer is behind the wall clock.
-			l.startRenewal()
-		}
-		if l.renewed == nil {
-			l.renewed = make(chan struct{})
-		}
-		renewed := l.renewed
-		p.mu.Unlock()
-		task.Await(ctx, renewed, min(left, p.cfg.Hedger.Delay))
-		p.mu.Lock()
 	}
 }
 
-// nothingToClear is what Drop returns when it needs no request.
-var nothingToClear = func() <-chan struct{} { c := make(chan struct{}); close(c); return c }()
+// SetBusy marks the start or the end of a request that moves or deletes the records.
+func (r *Reservation) SetBusy(busy bool) {
+	r.lease.manager.mu.Lock()
+	defer r.lease.manager.mu.Unlock()
+	if r.busy = busy; !busy {
+		r.changed.fire()
+	}
+}
 
-// Drop ends the Reservation. A token other than 0 says that the keys, as put at that revision, may still be there. They
-// are deleted in the background, but not before notBefore, and so is whatever an unanswered request has put or will. The
-// channel is closed when that has been done or given up. Only the first call counts.
-func (r *Reservation) Drop(token int64, notBefore time.Time) <-chan struct{} {
-	return r.end(token != 0, func(ctx context.Context) {
-		if token != 0 && !r.lease.awaitTime(ctx, notBefore) {
-			return
+// Drop ends a Reservation that has left nothing on the lease. Only the first call of Drop or Abandon counts.
+func (r *Reservation) Drop() {
+	r.lease.manager.mu.Lock()
+	defer r.lease.manager.mu.Unlock()
+	r.drop()
+}
+
+// Abandon ends a Reservation whose keys may be on the lease, or on another that they were to move to. A sweep deletes them,
+// and the channel is closed once one has tried.
+func (r *Reservation) Abandon(movedTo clientv3.LeaseID) <-chan struct{} {
+	l := r.lease
+	l.manager.mu.Lock()
+	defer l.manager.mu.Unlock()
+	r.drop()
+	return l.suspect(r.keys, movedTo)
+}
+
+// drop's caller holds the Manager's mutex.
+func (r *Reservation) drop() {
+	l := r.lease
+	if r.dropped {
+		return
+	}
+	for _, key := range r.keys {
+		if l.keys[key] == r {
+			delete(l.keys, key)
+		} else if r.records == nil {
+			if l.hints[key]--; l.hints[key] == 0 {
+				delete(l.hints, key)
+			}
 		}
-		r.clear(ctx, token)
-	})
+	}
+	r.dropped, l.idleSince = true, time.Now()
+	r.changed.fire()
 }
 
-// Settle waits until a Reservation that was dropped has no key in etcd, and can get none.
-func (r *Reservation) Settle(ctx context.Context) error {
-	if !task.Await(ctx, r.Drop(0, time.Time{}), hedge.Timeout) {
-		return hedge.ErrNoAnswer
+// Released returns nil unless one of these records is owned. The channel is closed when that may have changed.
+func (m *Manager) Released(records []string) <-chan struct{} {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if r := m.find(records...); r != nil && r.token != 0 {
+		return r.changed.next()
 	}
-	if !r.abandoned {
-		return nil
-	}
-	state, err := r.lease.pool.cfg.Store.Lease(ctx, r.lease.id) // An election may have extended it.
-	if err == nil && state.Known {
-		return fmt.Errorf("%w: the lease of an earlier request has yet to end", hedge.ErrUnavailable)
-	}
-	return err
-}
-
-// Detach ends the Reservation of a lease that it has to itself, and the renewals with it, but leaves its records. It
-// fails if the lease has been lost.
-func (r *Reservation) Detach() error {
-	l, p := r.lease, r.lease.pool
-	p.mu.Lock()
-	if err := l.check(); err != nil {
-		p.mu.Unlock()
-		return err
-	}
-	if !l.droppedAt.IsZero() { // An earlier Reservation's request may have been resent unseen.
-		r.void()
-	}
-	l.stop()
-	p.mu.Unlock()
-	r.end(false, r.clearCopies)
 	return nil
 }
 
-func (r *Reservation) end(dirty bool, clean func(context.Context)) <-chan struct{} {
-	l, p := r.lease, r.lease.pool
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if r.dropped != nil {
-		return r.dropped
-	}
-	l.owned--
-	delete(l.held, r)
-	l.noteDrop()
-	if !dirty && !r.unknown || errors.Is(l.err, ErrGone) {
-		r.dropped = nothingToClear
-		r.unreserve()
-		return r.dropped
-	}
-	done := make(chan struct{})
-	r.dropped = done
-	l.cleanUp(func(ctx context.Context) {
-		clean(ctx)
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		r.abandoned = ctx.Err() != nil
-		r.unreserve()
-		close(done)
+// Unowned reports whether a record is on one of the leases, though no lock owns it. It is then no reason to refuse a call.
+func (m *Manager) Unowned(record *mvccpb.KeyValue) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.ContainsFunc(m.leases, func(l *lease) bool {
+		if l.id == 0 || int64(l.id) != record.Lease {
+			return false
+		}
+		r := l.keys[string(record.Key)]
+		return r == nil || r.token != record.ModRevision
 	})
-	if l.retired {
-		p.file(l)
-	}
-	return done
 }
 
-// unreserve's caller holds the Pool's mutex.
-func (r *Reservation) unreserve() {
-	for _, key := range r.keys {
+// Check takes reads of some records, and ends the locks whose records were gone or had been replaced. Such a lock gives up
+// that record, and keeps any others.
+func (m *Manager) Check(records []string, reads []store.Read) {
+	var lost []Holder
+	m.mu.Lock()
+	for i, key := range records {
+		r, read := m.find(key), reads[i]
+		if r == nil || r.token == 0 || r.busy || read.Revision < r.token || r.Has(read.Found, r.token) {
+			continue
+		}
+		lost = append(lost, r.holder)
 		delete(r.lease.keys, key)
+		r.changed.fire()
+		if r.records = slices.DeleteFunc(slices.Clone(r.records), func(k string) bool { return k == key }); len(r.records) == 0 {
+			r.drop()
+		}
 	}
-	r.lease.pool.file(r.lease)
+	m.mu.Unlock()
+	for _, h := range lost {
+		h.Lost(ErrRemoved)
+	}
 }

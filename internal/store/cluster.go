@@ -13,8 +13,8 @@ import (
 var (
 	// ErrRewound is the root of the errors for a revision that went backwards.
 	ErrRewound = errors.New("etcd's revision went backwards")
-	// ErrWrongCluster is the root of the errors for an answer from another cluster than the configured one.
-	ErrWrongCluster = errors.New("an answer came from the wrong etcd cluster")
+	// ErrWrongCluster is the root of the errors for endpoints that do not all lead to the one right cluster.
+	ErrWrongCluster = errors.New("the endpoints may lead to the wrong etcd cluster")
 )
 
 // Rewound says that etcd is at a revision that is not above one that it had shown before.
@@ -23,24 +23,45 @@ func Rewound(what string, revision, floor int64) error {
 		"restore etcd again with --bump-revision and --mark-compacted", ErrRewound, what, revision, floor)
 }
 
-// A Cluster decides whose answers count. A member that was wiped, and came back as a cluster of its own, answers at its
-// old address, and only the headers of its answers give it away.
+// trust is how much is known about the cluster behind the endpoints.
+type trust int
+
+const (
+	unknown trust = iota
+	looked        // the endpoints have been asked, which is enough for reads and releases
+	trusted       // one cluster is known to be the right one, so locks may be granted
+)
+
+// A view is what one endpoint says of its cluster. It is zero if the endpoint did not answer.
+type view struct {
+	id      uint64
+	members int // 0 if it would not say
+}
+
+// A Cluster decides whose answers count. It does no I/O.
 //
-// A configured ID is final. A learnt one gives way to a cluster whose revision is no lower, which is what a restore with
-// a bump looks like.
+// A member that was wiped, and came back as a cluster of its own, answers at its old address, where every lock looks free.
+// It gives itself away by the ID in its answers, and by having fewer members than there are endpoints.
 type Cluster struct {
 	fixed     bool
 	endpoints func() int
+	inquire   func() // has the endpoints asked again, in the background
 
-	mu       sync.Mutex
-	id       uint64
-	revision int64
-	strays   map[[2]uint64]struct{} // the members, by cluster and ID, that have answered since the right cluster last did
+	mu        sync.Mutex
+	id        uint64
+	revision  int64
+	trust     trust
+	proven    bool                   // id has been trusted before
+	committed bool                   // the Client has made a lease there, and so may have granted locks
+	successor uint64                 // a cluster that has taken the place of id at most endpoints, as after a restore
+	met       map[uint64]struct{}    // the other clusters that have answered
+	strays    map[[2]uint64]struct{} // the members, by cluster and ID, that have answered since the right cluster last did
+	misses    int                    // their answers
 }
 
-// NewCluster takes the ID, or 0 to learn it, and a way to count the endpoints.
-func NewCluster(id uint64, endpoints func() int) *Cluster {
-	return &Cluster{fixed: id != 0, id: id, endpoints: endpoints}
+// NewCluster takes the ID, or 0 to learn it.
+func NewCluster(id uint64, endpoints func() int, inquire func()) *Cluster {
+	return &Cluster{fixed: id != 0, id: id, endpoints: endpoints, inquire: inquire, met: map[uint64]struct{}{}}
 }
 
 // Revision is the largest that the cluster has shown.
@@ -51,27 +72,113 @@ func (c *Cluster) Revision() int64 {
 }
 
 // Check returns nil if an answer counts, and notes its revision. Otherwise the error is transient, since the next attempt
-// goes to another endpoint, until every endpoint has answered for a stray cluster.
+// goes to another endpoint, until every endpoint has answered for a cluster that can never count.
 func (c *Cluster) Check(header *pb.ResponseHeader) error {
-	id, revision := header.GetClusterId(), header.GetRevision()
-	if id == 0 { // grpc-proxy makes up some headers.
+	if header.GetClusterId() == 0 { // grpc-proxy makes up some headers.
 		return nil
 	}
+	doubt, err := c.check(header.ClusterId, header.MemberId, header.Revision)
+	if doubt {
+		c.inquire()
+	}
+	return err
+}
+
+func (c *Cluster) check(id, member uint64, revision int64) (doubt bool, _ error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if id == c.id || !c.fixed && revision >= c.revision {
-		c.id, c.revision, c.strays = id, max(c.revision, revision), nil
-		return nil
+	mayFollow := !c.fixed && revision >= c.revision // A restore with a bump looks like this.
+	if id == c.id || mayFollow && (c.id == 0 || id == c.successor || c.endpoints() == 1) {
+		c.id, c.revision, c.strays, c.misses = id, max(c.revision, revision), nil, 0
+		return false, nil
 	}
-	err := Rewound(fmt.Sprintf("cluster %x answered in place of %x, and its revision", id, c.id), revision, c.revision)
-	if c.fixed {
-		err = fmt.Errorf("%w: member %x is in cluster %x, not %x; check the endpoints", ErrWrongCluster, header.MemberId, id, c.id)
+
+	endpoints := c.endpoints()
+	if _, known := c.met[id]; !known && !c.fixed && endpoints > 1 { // It may have as good a claim, so grants wait.
+		c.met[id], c.trust, doubt = struct{}{}, min(c.trust, looked), true
+	}
+	c.misses++
+	doubt = doubt || mayFollow && c.misses > endpoints
+	err := fmt.Errorf("%w: member %x is in cluster %x, not %x; check the endpoints", ErrWrongCluster, member, id, c.id)
+	if !c.fixed && !mayFollow {
+		err = Rewound(fmt.Sprintf("cluster %x answered in place of %x, and its revision", id, c.id), revision, c.revision)
 	}
 	if c.strays == nil {
 		c.strays = map[[2]uint64]struct{}{}
 	}
-	if c.strays[[2]uint64{id, header.MemberId}] = struct{}{}; len(c.strays) >= c.endpoints() {
-		return hedge.Permanent(err)
+	if c.strays[[2]uint64{id, member}] = struct{}{}; len(c.strays) >= endpoints && !mayFollow {
+		return doubt, hedge.Permanent(err)
 	}
-	return fmt.Errorf("%w: %w", hedge.ErrUnavailable, err)
+	return doubt, fmt.Errorf("%w: %w", hedge.ErrUnavailable, err)
+}
+
+// has reports whether enough is known. With a single endpoint there is nothing to choose from.
+func (c *Cluster) has(need trust) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.trust < need && c.endpoints() <= 1 {
+		c.trust, c.proven = trusted, true
+	}
+	return c.trust >= need
+}
+
+func (c *Cluster) commit() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.committed = true
+}
+
+// accept trusts a cluster, and reports whether it could.
+func (c *Cluster) accept(id uint64) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.follow(id, trusted)
+}
+
+// follow never takes a Client away from the configured cluster, or from one where it has had locks. The caller holds c.mu.
+func (c *Cluster) follow(id uint64, level trust) bool {
+	if id != c.id {
+		if id == 0 || c.fixed || c.committed {
+			return false
+		}
+		c.id, c.revision = id, 0
+	}
+	c.trust, c.proven = level, level == trusted
+	return true
+}
+
+// judge picks a cluster from the views of all the endpoints. If it cannot trust one, it may name a candidate, which has
+// most of the endpoints but too few members to be trusted without a vote.
+func (c *Cluster) judge(views []view) (candidate uint64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.trust, c.misses, c.successor = looked, 0, 0
+	var majority, winner uint64
+	endpoints, contenders := map[uint64]int{}, map[uint64]bool{}
+	for _, v := range views {
+		if endpoints[v.id]++; endpoints[v.id] > len(views)/2 {
+			majority = v.id
+		}
+		if v.members >= len(views) && (!c.fixed || v.id == c.id) {
+			contenders[v.id], winner = true, v.id
+		}
+	}
+	if c.proven {
+		contenders[c.id], winner = true, c.id
+	}
+	switch {
+	case c.proven && !c.fixed && endpoints[c.id] == 0 && majority != 0:
+		c.trust, c.successor = trusted, majority
+	case len(contenders) == 1:
+		c.follow(winner, trusted)
+	case contenders[majority]:
+		c.follow(majority, trusted)
+	case len(contenders) > 1: // a tie
+	case c.fixed:
+		return c.id
+	default:
+		c.follow(majority, looked)
+		return majority
+	}
+	return 0
 }

@@ -2,6 +2,9 @@ package store
 
 import (
 	"context"
+	"errors"
+	"math"
+	"math/rand/v2"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -12,68 +15,63 @@ import (
 	"github.com/etcdlock/etcdlock/internal/hedge"
 )
 
-// GrantLease makes a lease with this ID, and returns its TTL, which etcd may have raised. The etcd client has no call
-// that takes an ID, and without one each hedged attempt would make a lease of its own.
-func (s *Store) GrantLease(ctx context.Context, id clientv3.LeaseID, ttl time.Duration) (time.Duration, error) {
-	return hedge.Do(ctx, s.Hedger, time.Now(), func(ctx context.Context) (time.Duration, error) {
+// LeaseState is what the leader, or a former one, says of a lease. It answers from memory, so Keys is only a hint.
+type LeaseState struct {
+	TTL  time.Duration // as granted; zero if the lease is unknown
+	Left time.Duration // rounded down to whole seconds
+	Keys []string      // those of the library, if they were asked for
+	Term uint64
+}
+
+func newLeaseID() clientv3.LeaseID { return clientv3.LeaseID(1 + rand.Int64N(math.MaxInt64)) }
+
+func seconds(n int64) time.Duration { return time.Duration(max(n, 0)) * time.Second }
+
+// GrantLease makes a lease, and returns its TTL, which etcd may have raised. The ID is chosen here, since each hedged
+// attempt would otherwise make a lease of its own. The etcd client has no call for that.
+func (s *Store) GrantLease(ctx context.Context, ttl time.Duration) (clientv3.LeaseID, time.Duration, error) {
+	id := newLeaseID()
+	s.Cluster.commit()
+	granted, err := hedge.Do(ctx, s.Hedger, time.Now(), func(ctx context.Context) (time.Duration, error) {
 		resp, err := pb.NewLeaseClient(s.etcd.ActiveConnection()).LeaseGrant(ctx,
 			&pb.LeaseGrantRequest{ID: int64(id), TTL: int64(ttl / time.Second)}, grpc.WaitForReady(true))
-		if err != nil {
-			return 0, rpctypes.Error(err)
+		if err = rpctypes.Error(err); errors.Is(err, rpctypes.ErrLeaseExist) { // Another attempt made it.
+			return ttl, nil
+		} else if err != nil {
+			return 0, err
 		}
-		return time.Duration(resp.TTL) * time.Second, s.Cluster.Check(resp.Header)
+		return seconds(resp.TTL), s.Cluster.Check(resp.Header)
+	})
+	return id, granted, err
+}
+
+// Lease looks a lease up, with its keys or without. A follower spins on this request while its leader is dead, so it
+// should follow a read that was answered.
+func (s *Store) Lease(ctx context.Context, id clientv3.LeaseID, keys bool) (LeaseState, error) {
+	return hedge.Do(ctx, s.Hedger, time.Now(), func(ctx context.Context) (LeaseState, error) {
+		c := s.renewing()
+		defer s.letGo(c)
+		return s.lookUp(ctx, c, id, keys)
 	})
 }
 
-// LeaseState is what the leader, or a former one, says of a lease.
-type LeaseState struct {
-	Known bool
-	Left  time.Duration
-	Keys  []string // if they were asked for
-}
-
-// Lease looks a lease up.
-func (s *Store) Lease(ctx context.Context, id clientv3.LeaseID, opts ...clientv3.LeaseOption) (LeaseState, error) {
-	return hedge.Do(ctx, s.leaseHedger, time.Now(), func(ctx context.Context) (LeaseState, error) {
-		resp, err := s.etcd.TimeToLive(ctx, id, opts...)
-		if err != nil {
-			return LeaseState{}, err
-		}
-		state := LeaseState{Known: resp.GrantedTTL > 0, Left: time.Duration(max(resp.TTL, 0)) * time.Second}
-		for _, key := range resp.Keys {
-			state.Keys = append(state.Keys, string(key))
-		}
-		return state, s.Cluster.Check(resp.ResponseHeader)
-	})
-}
-
-// Renew sends a keepalive and reads of one or more keys side by side. It hands over the reads as soon as it has them.
-func (s *Store) Renew(ctx context.Context, id clientv3.LeaseID, keys []string, read func([]Read)) (Keepalive, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	keepalive := s.keepalives.Submit(ctx, id)
-	reads, readErr := s.renewalReads.Submit(ctx, keys...).Wait()
-	if readErr != nil {
-		cancel()
-		_, _ = keepalive.Wait()
-		return Keepalive{}, readErr
-	}
-	read(reads)
-	answers, err := keepalive.Wait()
+// lookUp goes past the etcd client's wrappers, so that the keys show which namespace they are in.
+func (s *Store) lookUp(ctx context.Context, c *conn, id clientv3.LeaseID, keys bool) (LeaseState, error) {
+	resp, err := pb.NewLeaseClient(s.grpcOf(c)).LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: int64(id), Keys: keys},
+		grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(math.MaxInt32))
 	if err != nil {
-		return Keepalive{}, err
+		return LeaseState{}, rpctypes.Error(err)
 	}
-	return answers[0], nil
-}
-
-// KeepAliveOnce is for a lease that may have expired. It keeps off the shared streams, which such a lease blocks until
-// etcd has revoked it.
-func (s *Store) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (Keepalive, error) {
-	return hedge.Do(ctx, s.leaseHedger, time.Now(), func(ctx context.Context) (Keepalive, error) {
-		resp, err := s.etcd.KeepAliveOnce(ctx, id)
-		if resp == nil { // "Lease not found" comes with a reply, whose term matters: a former leader may say it.
-			return Keepalive{}, newStreamError(err)
+	if err := s.Cluster.Check(resp.Header); err != nil {
+		return LeaseState{}, err
+	}
+	state := LeaseState{TTL: seconds(resp.GrantedTTL), Left: seconds(resp.TTL), Term: resp.Header.GetRaftTerm()}
+	for _, stored := range resp.Keys {
+		if namespace, key, ok := s.cfg.Split(string(stored)); ok {
+			if state.Keys = append(state.Keys, key); s.namespace.Load() == nil {
+				s.namespace.Store(new(namespace))
+			}
 		}
-		return keepaliveOf(resp.TTL, resp.ResponseHeader), s.Cluster.Check(resp.ResponseHeader)
-	})
+	}
+	return state, nil
 }

@@ -19,8 +19,16 @@ type Read struct {
 	Term     uint64
 }
 
+// On reports whether the key was found on this lease.
+func (r Read) On(id clientv3.LeaseID) bool {
+	return r.Found != nil && clientv3.LeaseID(r.Found.Lease) == id
+}
+
 // Read reads one or more keys. They need not be read at one revision.
 func (s *Store) Read(ctx context.Context, keys ...string) ([]Read, error) {
+	if err := s.await(ctx, looked); err != nil {
+		return nil, err
+	}
 	if len(keys) > 1 {
 		return s.reads.Submit(ctx, keys...).Wait()
 	}
@@ -28,9 +36,22 @@ func (s *Store) Read(ctx context.Context, keys ...string) ([]Read, error) {
 	return []Read{read}, err
 }
 
+// Revision reads etcd's revision.
+func (s *Store) Revision(ctx context.Context) (int64, error) {
+	read, _, err := s.reads.Do(ctx, time.Now(), s.cfg.ProbeKey)
+	return read.Revision, err
+}
+
+// ReadForSweep is Read on the connection that renews.
+func (s *Store) ReadForSweep(ctx context.Context, keys ...string) ([]Read, error) {
+	c := s.clearing()
+	defer s.letGo(c)
+	return c.reads.Submit(ctx, keys...).Wait()
+}
+
 // sendReads uses a flat transaction, which costs etcd no raft entry.
-func (s *Store) sendReads(ctx context.Context, keys []string) ([]Read, error) {
-	resp, err := s.commit(ctx, clientv3.OpTxn(nil, gets(keys), nil))
+func (s *Store) sendReads(ctx context.Context, c *conn, keys []string) ([]Read, error) {
+	resp, err := s.commit(ctx, c, clientv3.OpTxn(nil, gets(keys), nil))
 	if err != nil {
 		return nil, err
 	}
@@ -43,6 +64,9 @@ func (s *Store) sendReads(ctx context.Context, keys []string) ([]Read, error) {
 
 // Page reads the first keys of a range, as many as the etcd client will take, and says whether there are more.
 func (s *Store) Page(ctx context.Context, from, end string) (kvs []*mvccpb.KeyValue, more bool, err error) {
+	if err := s.await(ctx, looked); err != nil {
+		return nil, false, err
+	}
 	for limit := int64(pageSize); ; limit /= 10 {
 		page, err := hedge.Do(ctx, s.Hedger, time.Now(), func(ctx context.Context) (*clientv3.GetResponse, error) {
 			resp, err := s.etcd.Get(ctx, from, clientv3.WithRange(end), clientv3.WithLimit(limit))

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -23,12 +24,15 @@ import (
 
 // Config sets up a Store.
 type Config struct {
-	Etcd       *clientv3.Client // borrowed: the Store only makes requests on it, and reads its state
+	Etcd       *clientv3.Client // borrowed: the Store changes nothing on it
 	ClusterID  uint64           // 0 to learn it
 	HedgeDelay time.Duration
-	ProbeKey   string          // a key that may be read
-	Life       context.Context // ends the keepalive streams
-	Tasks      *task.Group
+	ProbeKey   string // a key that may be read, and is never written
+	// Split takes a key as etcd stores it, and cuts off what a namespace wrapper put in front. It reports false for a key
+	// that is not the library's.
+	Split func(stored string) (namespace, key string, ok bool)
+	Life  context.Context
+	Tasks *task.Group
 }
 
 // A Store is one Client's way to etcd.
@@ -36,45 +40,48 @@ type Store struct {
 	Hedger  *hedge.Hedger
 	Cluster *Cluster
 
+	cfg  Config
 	etcd *clientv3.Client
-	// The leader answers keepalives and look-ups of leases from memory, even while it serves nothing else. So they have a
-	// Hedger of their own, and are no evidence that a write has been overtaken.
-	leaseHedger *hedge.Hedger
-	// Deletes are apart from puts because etcd, when out of space, refuses any request with a put in it. The reads of
-	// renewals are apart from the others so that no crowd of waiters can delay them.
-	puts, deletes       *batch.Batcher[*Change, Outcome]
-	reads, renewalReads *batch.Batcher[string, Read]
-	keepalives          *batch.Batcher[clientv3.LeaseID, Keepalive]
+	// Deletes are apart from puts because etcd, when out of space, refuses any request with a put in it.
+	puts, deletes *batch.Batcher[*Change, Outcome]
+	reads         *batch.Batcher[string, Read]
+
+	borrowed  *conn
+	spare     atomic.Pointer[conn]   // the dialled connection that renews while the borrowed one is failing; set under mu
+	namespace atomic.Pointer[string] // what the etcd client puts before each key; nil until a lease's keys have shown it
+	dials     atomic.Uint32
+	renewable atomic.Bool // a keepalive has been answered
 
 	mu       sync.Mutex
+	inquiry  *inquiry // the latest
 	lastSaid string
 	askedAt  time.Time
 }
 
 // New does no I/O.
 func New(cfg Config) *Store {
-	s := &Store{etcd: cfg.Etcd, Cluster: NewCluster(cfg.ClusterID, func() int { return len(cfg.Etcd.Endpoints()) })}
-	h := &hedge.Hedger{
-		Delay: cfg.HedgeDelay, Tasks: cfg.Tasks,
-		Probe: func(ctx context.Context) error { _, err := s.sendReads(ctx, []string{cfg.ProbeKey}); return err },
-		// A closed etcd client's calls retry for seconds before they fail, and its Ctx also ends with the context that it
-		// was made with, while it goes on working. Only the connection can tell.
-		Closed: func() bool { return s.state() == connectivity.Shutdown },
+	s := &Store{cfg: cfg, etcd: cfg.Etcd}
+	s.Cluster = NewCluster(cfg.ClusterID, func() int { return len(s.endpoints()) }, func() { s.inquire(looked) })
+	send := func(ctx context.Context, keys []string) ([]Read, error) { return s.sendReads(ctx, s.borrowed, keys) }
+	s.Hedger = &hedge.Hedger{
+		Delay: cfg.HedgeDelay, Tasks: cfg.Tasks, Closed: s.Closed,
+		Probe: func(ctx context.Context) error { _, err := send(ctx, []string{cfg.ProbeKey}); return err },
 	}
-	s.Hedger, s.leaseHedger = h, &hedge.Hedger{Delay: h.Delay, Tasks: h.Tasks, Probe: h.Probe, Closed: h.Closed}
-	writes := func(missed func(Outcome) bool) *batch.Batcher[*Change, Outcome] {
-		return &batch.Batcher[*Change, Outcome]{
-			Hedger: h, Send: s.sendChanges, Slots: 4, Worth: 16, HoldBack: true, Size: (*Change).size, Missed: missed,
-		}
-	}
-	s.puts, s.deletes = writes(nil), writes(func(out Outcome) bool { return !out.Wrote })
+	s.borrowed = s.newConn(nil)
+	s.puts, s.deletes = s.newWriter(s.sendPuts), s.newWriter(s.sendDeletes)
+	s.deletes.Missed = func(out Outcome) bool { return !out.Wrote }
 	// Ten slots let the 1,024 names of one call be read in one round trip.
-	s.reads = &batch.Batcher[string, Read]{Hedger: h, Send: s.sendReads, Slots: 10, Worth: 1}
-	s.renewalReads = &batch.Batcher[string, Read]{Hedger: h, Send: s.sendReads, Slots: 4, Worth: 16}
-	streams := &streamPool{store: s, life: cfg.Life, idle: make(chan *stream, maxStreams), opening: make(chan struct{}, 1)}
-	s.keepalives = &batch.Batcher[clientv3.LeaseID, Keepalive]{Hedger: s.leaseHedger, Send: streams.send, Slots: 4, Worth: 16}
+	s.reads = &batch.Batcher[string, Read]{Hedger: s.Hedger, Send: send, Slots: 10, Worth: 1}
 	return s
 }
+
+func (s *Store) newWriter(send func(context.Context, []*Change) ([]Outcome, error)) *batch.Batcher[*Change, Outcome] {
+	return &batch.Batcher[*Change, Outcome]{Hedger: s.Hedger, Send: send, Slots: 4, Worth: 16, HoldBack: true, Size: (*Change).size}
+}
+
+// Closed reports whether the etcd client has been closed. Its calls then retry for seconds before they fail, and its Ctx
+// also ends with the context that it was made with, while it goes on working. Only the connection can tell.
+func (s *Store) Closed() bool { return s.state() == connectivity.Shutdown }
 
 func (s *Store) state() connectivity.State {
 	if conn := s.etcd.ActiveConnection(); conn != nil {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -19,6 +18,7 @@ type Entry struct{ Key, Value string }
 // A Change is a transaction: puts or deletes if its compares hold, and otherwise reads.
 type Change struct {
 	If     []clientv3.Cmp
+	Unless bool // the writes are made if the compares fail, and the reads if they hold
 	Put    []Entry
 	Lease  clientv3.LeaseID // of the puts
 	Delete []string
@@ -27,16 +27,9 @@ type Change struct {
 
 // An Outcome is what etcd answered to a Change.
 type Outcome struct {
-	Wrote bool
-	// Skipped means that only the reads were made, because an earlier change in the batch puts one of the same keys.
-	Skipped  bool
+	Wrote    bool
 	Found    []*mvccpb.KeyValue // if nothing was written: for each key of Else, what it has, or nil
 	Revision int64
-}
-
-// Empty reports that the reads found no key.
-func (o Outcome) Empty() bool {
-	return !slices.ContainsFunc(o.Found, func(kv *mvccpb.KeyValue) bool { return kv != nil })
 }
 
 // HasRevision compares a key's mod revision. That of an absent key is 0.
@@ -52,23 +45,24 @@ func OnLease(key string, id clientv3.LeaseID) clientv3.Cmp {
 // Write makes a change, for a caller that has been waiting since began. Unknown means that some attempt, other than the
 // one answered, may have been applied or may be yet.
 func (s *Store) Write(ctx context.Context, began time.Time, ch *Change) (out Outcome, unknown bool, err error) {
+	if err := s.await(ctx, looked); err != nil {
+		return Outcome{}, false, err
+	}
 	if len(ch.Put) == 0 {
 		return s.deletes.Do(ctx, began, ch)
 	}
-	for again := true; again; {
-		var lost bool
-		out, lost, err = s.puts.Do(ctx, began, ch)
-		unknown = unknown || lost
-		again = err == nil && out.Skipped && out.Empty() // The earlier change need not have taken its keys.
-	}
+	out, unknown, err = s.puts.Do(ctx, began, ch)
 	if errors.Is(err, rpctypes.ErrTooManyOps) {
-		err = fmt.Errorf("etcd's --max-txn-ops is below the %d that this needs: %w", max(len(ch.If), len(ch.Put)), err)
+		err = fmt.Errorf("etcd's --max-txn-ops is below the %d that this needs: %w", ch.longest(), err)
 	}
 	return out, unknown, err
 }
 
 // size keeps a batch within --max-txn-ops, which bounds the number of changes plus the longest list in any one of them.
-func (ch *Change) size() int { return max(len(ch.If)-1, len(ch.Put), len(ch.Delete), len(ch.Else)) }
+// It also bounds a batch's puts.
+func (ch *Change) size() int { return max(ch.longest()-1, len(ch.Put), 1) }
+
+func (ch *Change) longest() int { return max(len(ch.If), len(ch.Put)+len(ch.Delete), len(ch.Else)) }
 
 func (ch *Change) op() clientv3.Op {
 	writes := make([]clientv3.Op, 0, len(ch.Put)+len(ch.Delete))
@@ -77,6 +71,9 @@ func (ch *Change) op() clientv3.Op {
 	}
 	for _, key := range ch.Delete {
 		writes = append(writes, clientv3.OpDelete(key))
+	}
+	if ch.Unless {
+		return clientv3.OpTxn(ch.If, gets(ch.Else), writes)
 	}
 	return clientv3.OpTxn(ch.If, writes, gets(ch.Else))
 }
@@ -89,29 +86,30 @@ func gets(keys []string) []clientv3.Op {
 	return ops
 }
 
+func (s *Store) sendPuts(ctx context.Context, changes []*Change) ([]Outcome, error) {
+	return s.sendChanges(ctx, s.borrowed, changes)
+}
+
+func (s *Store) sendDeletes(ctx context.Context, changes []*Change) ([]Outcome, error) {
+	c := s.clearing()
+	defer s.letGo(c)
+	return s.sendChanges(ctx, c, changes)
+}
+
 // sendChanges sends one change as it is, and several nested in one transaction.
-func (s *Store) sendChanges(ctx context.Context, changes []*Change) ([]Outcome, error) {
+func (s *Store) sendChanges(ctx context.Context, c *conn, changes []*Change) ([]Outcome, error) {
 	if len(changes) == 1 {
-		resp, err := s.commit(ctx, changes[0].op())
+		resp, err := s.commit(ctx, c, changes[0].op())
 		if err != nil {
 			return nil, err
 		}
 		return []Outcome{outcomeOf(resp.Responses, resp.Header.Revision)}, nil
 	}
-	ops, skipped := make([]clientv3.Op, len(changes)), make([]bool, len(changes))
-	put := make(map[string]bool, len(changes))
+	ops := make([]clientv3.Op, len(changes))
 	for i, ch := range changes {
-		// etcd allows one put of a key in a request, whether or not its compares hold.
-		if skipped[i] = slices.ContainsFunc(ch.Put, func(e Entry) bool { return put[e.Key] }); skipped[i] {
-			ops[i] = clientv3.OpTxn(nil, gets(ch.Else), nil)
-			continue
-		}
 		ops[i] = ch.op()
-		for _, e := range ch.Put {
-			put[e.Key] = true
-		}
 	}
-	resp, err := s.commit(ctx, clientv3.OpTxn(nil, ops, nil))
+	resp, err := s.commit(ctx, c, clientv3.OpTxn(nil, ops, []clientv3.Op{changes[0].sample()}))
 	if err != nil {
 		return nil, err
 	}
@@ -119,9 +117,17 @@ func (s *Store) sendChanges(ctx context.Context, changes []*Change) ([]Outcome, 
 	for i, nested := range resp.Responses {
 		// All writes of a request share its revision, which a nested reply does not carry.
 		outcomes[i] = outcomeOf(nested.GetResponseTxn().GetResponses(), resp.Header.Revision)
-		outcomes[i].Skipped = skipped[i]
 	}
 	return outcomes, nil
+}
+
+// sample is a write like the change's, for the else branch of a batch. A batch has no compares, so that branch never runs.
+// But older servers check permissions and the quota only outside nested transactions, and they do check it.
+func (ch *Change) sample() clientv3.Op {
+	if len(ch.Put) == 0 {
+		return clientv3.OpDelete(ch.Delete[0])
+	}
+	return clientv3.OpPut(ch.Put[0].Key, "")
 }
 
 // outcomeOf counts deleted keys rather than trusting the compares, which all see the state before the request: of two
@@ -143,8 +149,8 @@ func found(op *pb.ResponseOp) *mvccpb.KeyValue {
 	return nil
 }
 
-func (s *Store) commit(ctx context.Context, txn clientv3.Op) (*clientv3.TxnResponse, error) {
-	resp, err := s.etcd.Do(ctx, txn)
+func (s *Store) commit(ctx context.Context, c *conn, txn clientv3.Op) (*clientv3.TxnResponse, error) {
+	resp, err := s.kvOf(c).Do(ctx, txn)
 	if err != nil {
 		return nil, err
 	}
@@ -153,6 +159,8 @@ func (s *Store) commit(ctx context.Context, txn clientv3.Op) (*clientv3.TxnRespo
 		return nil, err
 	}
 	s.Hedger.SawTerm(header.GetRaftTerm())
-	s.leaseHedger.SawTerm(header.GetRaftTerm())
+	if c == s.borrowed {
+		s.prefer(c)
+	}
 	return resp.Txn(), nil
 }

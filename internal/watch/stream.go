@@ -11,6 +11,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/metadata"
 
 	"github.com/etcdlock/etcdlock/internal/hedge"
@@ -33,7 +34,10 @@ const (
 	gapEvery = 50 * time.Millisecond
 )
 
-var errClosed = errors.New("the watch was closed")
+var (
+	errClosed       = errors.New("the watch was closed")
+	errDisconnected = errors.New("the connection is going away")
+)
 
 // A stream is the watches on one gRPC stream. When one fails they all go, since a stream keeps its member and its first
 // auth token. Its maps are guarded by the Hub's mutex.
@@ -47,6 +51,7 @@ type stream struct {
 
 	creating chan struct{} // full while the watch on a key is being created
 	gapAt    time.Time
+	linger   time.Duration
 }
 
 // A feed is one etcd watch.
@@ -57,7 +62,9 @@ type feed struct {
 	passed   int64 // changes up to this revision have gone by; 0 if a proxy left it out
 }
 
-func (f *feed) missed(after int64) bool { return f.created && (f.passed > after || f.passed == 0) }
+func (f *feed) missed(sub *subscriber) bool {
+	return f.created && (f.passed > sub.after || f.passed == 0)
+}
 
 // run keeps a stream open while there are subscribers.
 func (h *Hub) run() {
@@ -77,7 +84,8 @@ func (h *Hub) run() {
 		h.mu.Lock()
 		h.running = len(h.subscribers) > 0 && h.cfg.Life.Err() == nil
 		done := !h.running
-		if h.mu.Unlock(); done {
+		h.mu.Unlock()
+		if done {
 			return
 		}
 	}
@@ -86,12 +94,12 @@ func (h *Hub) run() {
 func (h *Hub) newStream(name string) *stream {
 	// The etcd client keeps a stream for each set of metadata. NewWatcher would also give a new one, but would bypass a
 	// namespace wrapper.
-	s := &stream{hub: h, feeds: map[string]*feed{}, creating: make(chan struct{}, 1)}
+	s := &stream{hub: h, feeds: map[string]*feed{}, creating: make(chan struct{}, 1), linger: lingerLoggedIn}
 	s.named = metadata.AppendToOutgoingContext(context.Background(), "etcdlock-stream", name)
 	// A member that has lost its leader ends such a stream, which then moves to another. But it may first refuse a login's
 	// token, and the etcd client deadlocks, in Watch and in Close, when a stream ends just after a refusal.
 	if h.cfg.Etcd.Username == "" {
-		s.named = clientv3.WithRequireLeader(s.named)
+		s.named, s.linger = clientv3.WithRequireLeader(s.named), linger
 	}
 	s.ctx, s.end = context.WithCancelCause(h.cfg.Life)
 	return s
@@ -112,23 +120,38 @@ func (s *stream) serve() error {
 		if s.feeds[everything] != nil && time.Since(h.crowdedAt) > linger {
 			s.narrow()
 		}
-		if len(h.subscribers) == 0 && time.Since(h.usedAt) > linger {
+		if len(h.subscribers) == 0 && time.Since(h.usedAt) > s.linger {
 			s.end(nil)
 		}
-		open := s.feeds[h.cfg.Quiet] != nil && s.ctx.Err() == nil
-		if h.mu.Unlock(); open {
-			ctx, cancel := context.WithTimeout(s.named, progressEvery)
-			stop := context.AfterFunc(s.ctx, cancel)
-			_ = h.cfg.Etcd.RequestProgress(ctx) // A stream that has failed says so to its watches.
-			stop()
-			cancel()
-		}
+		h.mu.Unlock()
+		s.requestProgress(progressEvery)
 	}
 	h.mu.Lock()
 	h.stream = nil
 	h.mu.Unlock()
 	s.wg.Wait()
 	return context.Cause(s.ctx)
+}
+
+// requestProgress has etcd say how far the watches have got.
+func (s *stream) requestProgress(within time.Duration) {
+	s.hub.mu.Lock()
+	open := s.feeds[s.hub.cfg.Quiet] != nil && s.ctx.Err() == nil
+	s.hub.mu.Unlock()
+	if open {
+		ctx, cancel := context.WithTimeout(s.named, within)
+		defer cancel()
+		defer context.AfterFunc(s.ctx, cancel)()
+		_ = s.hub.cfg.Etcd.RequestProgress(ctx) // A stream that has failed says so to its watches.
+	}
+}
+
+// endWithConnection ends the stream when no member takes new calls. A server that is stopping waits up to 7 s for open
+// streams, and the only member's locks would run out meanwhile.
+func (s *stream) endWithConnection() {
+	if conn := s.hub.cfg.Etcd.ActiveConnection(); conn != nil && conn.WaitForStateChange(s.ctx, connectivity.Ready) {
+		s.end(errDisconnected)
+	}
 }
 
 // The caller of the next five holds the Hub's mutex.
@@ -224,16 +247,17 @@ func (s *stream) follow(ctx context.Context, key string, f *feed) error {
 		if resp.Created {
 			s.created(key, f, resp.Header.GetRevision())
 		}
-		for _, ev := range resp.Events {
-			e := Event{Revision: ev.Kv.ModRevision}
-			if ev.Type == clientv3.EventTypePut {
-				e.Put = ev.Kv
-			}
+		if resp.IsProgressNotify() && key == h.cfg.Quiet {
 			h.mu.Lock()
-			f.passed = e.Revision
-			due := h.pick(string(ev.Kv.Key), func(after int64) bool { return e.Revision > after })
+			h.heard = max(h.heard, resp.Header.GetRevision())
 			h.mu.Unlock()
-			notify(due, e)
+		}
+		for _, ev := range resp.Events {
+			h.mu.Lock()
+			f.passed = ev.Kv.ModRevision
+			due := h.pick(string(ev.Kv.Key), f.missed)
+			h.mu.Unlock()
+			notify(due)
 		}
 	}
 	return hedge.Permanent(errClosed)
@@ -252,7 +276,7 @@ func (s *stream) tellQueued(created *feed) {
 		}
 	}
 	h.mu.Unlock()
-	notify(due, Event{Gap: true})
+	notify(due)
 }
 
 func (s *stream) created(key string, f *feed, revision int64) {
@@ -261,8 +285,9 @@ func (s *stream) created(key string, f *feed, revision int64) {
 	f.created, f.passed = true, revision
 	if h.stream == s && s.feeds[h.cfg.Quiet] == nil { // The etcd client closes a stream with its last watch.
 		s.openFeed(h.cfg.Quiet)
+		s.wg.Go(s.endWithConnection)
 	}
 	due := h.pick(key, f.missed)
 	h.mu.Unlock()
-	notify(due, Event{Gap: true})
+	notify(due)
 }

@@ -1,12 +1,13 @@
-// Package watch tells subscribers when their keys change.
+// Package watch tells subscribers when to read their keys again.
 //
 // While there are few keys, each has an etcd watch of its own, so that a Client hears of nothing else. Many keys share one
 // watch on their whole range: the etcd client opens watches one round trip at a time, and keeps a goroutine for each.
 //
 // Every watch starts from the present, since etcd serves one from the past by reading all history under its store's lock.
-// Subscribers are told of the gap, and read for themselves.
+// A subscriber is told of the gap before that as it is of a change.
 //
-// A watch only makes news come sooner. It is silent on an unresponsive member, so renewals and polls never rely on it.
+// A watch is silent on an unresponsive member. A lock's renewals read its record anyway. For other subscribers the Hub
+// checks that the watches keep up with etcd, so that they need not each poll.
 package watch
 
 import (
@@ -16,7 +17,6 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock/internal/task"
@@ -25,15 +25,16 @@ import (
 // maxKeys is how many keys may have watches of their own. Once there have been more, they get them back at half as many.
 const maxKeys = 128
 
-// linger is how long the stream stays open with no subscriber, since a new one may have to log in.
-const linger = 3 * time.Second
+// The stream stays open for linger after its last subscriber has gone. With a password it stays for longer, since a new
+// stream has to log in.
+const linger, lingerLoggedIn = 3 * time.Second, 10 * time.Minute
 
-// An Event is a change of a key, or a gap in which one may have been missed.
-type Event struct {
-	Gap      bool
-	Revision int64
-	Put      *mvccpb.KeyValue // nil for a delete or a gap
-}
+const (
+	// auditEvery is how often the watches are checked, unless there are so many followers that readCost for each is longer.
+	auditEvery, readCost = time.Second, 500 * time.Microsecond
+	// progressWithin is how long the stream has to show that it has kept up.
+	progressWithin = 300 * time.Millisecond
+)
 
 // Config sets up a Hub.
 type Config struct {
@@ -41,6 +42,7 @@ type Config struct {
 	From, End string // the range that all keys are in
 	Quiet     string // a key that may be watched, and is never written
 	Check     func(*pb.ResponseHeader) error
+	Revision  func(context.Context) (int64, error) // by a linearizable read
 	Life      context.Context
 	Tasks     *task.Group
 }
@@ -56,11 +58,16 @@ type Hub struct {
 	stream      *stream   // nil between streams
 	usedAt      time.Time // when a subscriber last came or went
 	crowdedAt   time.Time // when there were last too many keys to go back to watching each
+
+	followers int
+	auditing  bool
+	heard     int64 // the followers have been told of all changes up to this revision
 }
 
 type subscriber struct {
-	after  int64
-	notify func(Event)
+	after   int64
+	notify  func()
+	follows bool
 }
 
 // NewHub does no I/O.
@@ -68,11 +75,26 @@ func NewHub(cfg Config) *Hub {
 	return &Hub{cfg: cfg, name: rand.Text(), subscribers: map[string]map[*subscriber]struct{}{}}
 }
 
-// Subscribe calls notify, which must not block, for each change of the key after a revision. It may do so before it
-// returns, and once more after stop.
-func (h *Hub) Subscribe(key string, after int64, notify func(Event)) (stop func()) {
-	sub := &subscriber{after: after, notify: notify}
+// Subscribe calls notify, which must not block, when the key may have changed since a revision. It may do so before
+// it returns, and once more after stop. It stays quiet while the watch is silent.
+func (h *Hub) Subscribe(key string, after int64, notify func()) (stop func()) {
+	return h.add(key, &subscriber{after: after, notify: notify})
+}
+
+// Follow is Subscribe for a caller that does not poll. It also calls notify, about every second, while the watch lags or
+// etcd gives no answer.
+func (h *Hub) Follow(key string, after int64, notify func()) (stop func()) {
+	return h.add(key, &subscriber{after: after, notify: notify, follows: true})
+}
+
+func (h *Hub) add(key string, sub *subscriber) (stop func()) {
 	h.mu.Lock()
+	if sub.follows {
+		if h.followers++; !h.auditing && h.cfg.Life.Err() == nil {
+			h.auditing, h.heard = true, sub.after
+			h.cfg.Tasks.Go(h.audit)
+		}
+	}
 	if h.subscribers[key] == nil {
 		h.subscribers[key] = map[*subscriber]struct{}{}
 	}
@@ -80,20 +102,22 @@ func (h *Hub) Subscribe(key string, after int64, notify func(Event)) (stop func(
 	h.usedAt = time.Now()
 	var missed bool
 	if h.stream != nil {
-		missed = h.stream.cover(key).missed(after)
+		missed = h.stream.cover(key).missed(sub)
 	} else if !h.running && h.cfg.Life.Err() == nil {
 		h.running = true
 		h.cfg.Tasks.Go(h.run)
 	}
 	h.mu.Unlock()
 	if missed {
-		notify(Event{Gap: true})
+		sub.notify()
 	}
 
 	return func() {
 		h.mu.Lock()
 		defer h.mu.Unlock()
-		h.usedAt = time.Now()
+		if h.usedAt = time.Now(); sub.follows {
+			h.followers--
+		}
 		if delete(h.subscribers[key], sub); len(h.subscribers[key]) == 0 {
 			delete(h.subscribers, key)
 			if h.stream != nil {
@@ -103,11 +127,43 @@ func (h *Hub) Subscribe(key string, after int64, notify func(Event)) (stop func(
 	}
 }
 
+// audit runs while there are followers. It reads etcd's revision, and asks the stream whether it has got that far.
+func (h *Hub) audit() {
+	var last int64
+	for pause := auditEvery; task.Sleep(h.cfg.Life, task.Jitter(pause/2)+pause/2-progressWithin); {
+		h.mu.Lock()
+		followers, s := h.followers, h.stream
+		h.auditing = followers > 0
+		h.mu.Unlock()
+		if followers == 0 {
+			return
+		}
+		pause = max(auditEvery, time.Duration(followers)*readCost)
+		ctx, cancel := context.WithTimeout(h.cfg.Life, auditEvery)
+		revision, err := h.cfg.Revision(ctx)
+		if cancel(); err == nil {
+			if s != nil {
+				s.requestProgress(progressWithin)
+			}
+			task.Sleep(h.cfg.Life, progressWithin)
+		}
+		var due []*subscriber
+		h.mu.Lock()
+		if rewound := revision < last; err != nil || rewound || h.heard < revision {
+			due = h.pick(everything, func(sub *subscriber) bool { return sub.follows && (err != nil || rewound || sub.after < revision) })
+			h.heard = revision
+		}
+		h.mu.Unlock()
+		last = revision
+		notify(due)
+	}
+}
+
 // pick returns the subscribers of a key, or of all keys, that are wanted. The caller holds h.mu.
-func (h *Hub) pick(key string, wanted func(after int64) bool) (due []*subscriber) {
+func (h *Hub) pick(key string, wanted func(*subscriber) bool) (due []*subscriber) {
 	add := func(subs map[*subscriber]struct{}) {
 		for sub := range subs {
-			if wanted(sub.after) {
+			if wanted(sub) {
 				due = append(due, sub)
 			}
 		}
@@ -122,8 +178,8 @@ func (h *Hub) pick(key string, wanted func(after int64) bool) (due []*subscriber
 }
 
 // notify's caller holds no mutex.
-func notify(due []*subscriber, e Event) {
+func notify(due []*subscriber) {
 	for _, sub := range due {
-		sub.notify(e)
+		sub.notify()
 	}
 }

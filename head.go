@@ -1,0 +1,204 @@
+package etcdlock
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/etcdlock/etcdlock/internal/hedge"
+	"github.com/etcdlock/etcdlock/internal/lease"
+	"github.com/etcdlock/etcdlock/internal/store"
+	"github.com/etcdlock/etcdlock/internal/task"
+	"github.com/etcdlock/etcdlock/internal/waitq"
+)
+
+// localWait is how long a head waits for a lock of its own Client before it asks etcd. Short holds then cost no hint.
+const localWait = 20 * time.Millisecond
+
+// A head is the first caller of a queue, while it asks for the lock.
+type head struct {
+	client *Client
+	req    *acquireRequest
+	queue  *waitq.Queue
+
+	hints   *lease.Reservation // nil until it takes a hint
+	unknown bool               // a request for a hint may be applied yet
+	unwatch []func()
+	wake    chan struct{}
+
+	mu      sync.Mutex
+	changed map[int]bool // the names, by index, that the watch has told of since they were read
+}
+
+// lead asks for the lock until it is granted. If waiting ends first, it returns neither a lock nor an error.
+func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
+	c, req := h.client, h.req
+	defer h.leave()
+	readFirst := !req.anyOne && !h.awaitLocalRelease(waiting)
+	var changed []int
+	for failures := 0; waiting.Err() == nil; readFirst = true {
+		sent := time.Now()
+		request, cancel := req.bound(ctx)
+		h.queue.Asking()
+		lock, err := c.ask(request, req, readFirst, changed)
+		cutShort := request.Err() != nil
+		cancel()
+
+		switch took := time.Since(sent); {
+		case err == nil && req.anyOne:
+			h.queue.Answered(errQueued, req.revision, took)
+			return lock, nil
+		case err == nil: // The callers behind this one now wait for it as they would for any rival.
+			h.queue.Answered(c.heldError(lock.Grant()), req.revision, took)
+			return lock, nil
+		case stillWaiting(err):
+			h.queue.Answered(err, req.revision, took)
+			failures, changed = 0, h.awaitChance(waiting)
+			continue
+		case !errors.Is(err, ErrUnavailable):
+			h.queue.Answered(nil, 0, 0)
+			return nil, err
+		case cutShort: // That says nothing about etcd.
+			return nil, nil
+		case errors.Is(err, hedge.ErrNoAnswer):
+			err = errSilent
+		}
+		h.queue.Answered(err, 0, 0)
+		task.Sleep(waiting, task.Jitter(min(100*time.Millisecond<<min(failures, 3), 600*time.Millisecond)))
+		failures, changed = failures+1, nil
+	}
+	return nil, nil
+}
+
+// awaitLocalRelease waits a little for a lock of this Client that is in the way, and reports whether there is none now.
+func (h *head) awaitLocalRelease(ctx context.Context) bool {
+	released := h.client.leases.Released(h.req.records)
+	if released == nil {
+		return true
+	}
+	wait := localWait
+	if deadline, ok := ctx.Deadline(); ok {
+		wait = min(wait, time.Until(deadline)-waitq.LastCall)
+	}
+	return task.Await(ctx, released, wait)
+}
+
+// awaitChance follows a refusal, and returns when the call should read again. For a DoAny it returns the names that may have
+// changed, or nil for all.
+//
+// A runner-up watches its names, and so does a DoAny, which takes no hints and has too many names to poll.
+func (h *head) awaitChance(ctx context.Context) (changed []int) {
+	c, req := h.client, h.req
+	if !req.anyOne {
+		h.takeHints(ctx)
+	}
+	watching := req.anyOne || req.wait.Hints() == len(req.names)
+	h.watch(watching)
+
+	var poll <-chan time.Time
+	if !req.anyOne || req.wait.Yielding() {
+		poll = time.After(req.wait.Pause(watching, c.queues.Len()))
+	}
+	var released <-chan struct{}
+	if !watching {
+		released = c.leases.Released(req.records)
+	}
+	select {
+	case <-h.wake:
+	case <-poll:
+		return nil
+	case <-released:
+	case <-ctx.Done():
+	}
+	if !req.anyOne {
+		return nil
+	}
+	// Every DoAny that waits hears of each release. The more races this one has lost, the longer it lets others go first.
+	task.Sleep(ctx, task.Jitter(time.Millisecond<<min(req.lostRaces, 7))-time.Millisecond)
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	select {
+	case <-h.wake:
+	default:
+	}
+	changed = slices.Collect(maps.Keys(h.changed))
+	clear(h.changed)
+	return changed
+}
+
+// takeHints makes the call the runner-up of the names that have no earlier one. A failure costs it only its place.
+func (h *head) takeHints(ctx context.Context) {
+	c, req := h.client, h.req
+	claims := req.wait.Claims(c.leases.Has(req.ttl))
+	if len(claims) == 0 {
+		return
+	}
+	began, err := time.Now(), c.store.Admit(ctx)
+	if h.hints == nil && err == nil {
+		h.hints, err = c.leases.Reserve(ctx, began, req.ttl, c.targetOf(req, 0, len(req.names)).hints(), nil)
+	}
+	if err != nil {
+		req.wait.SetBack()
+		return
+	}
+	outs, unknowns, errs := make([]store.Outcome, len(claims)), make([]bool, len(claims)), make([]error, len(claims))
+	var wg sync.WaitGroup
+	for i, claim := range claims {
+		wg.Go(func() { outs[i], unknowns[i], errs[i] = h.hints.Put(ctx, began, claim) })
+	}
+	wg.Wait()
+	h.unknown = h.unknown || slices.Contains(unknowns, true)
+	for i, claim := range claims {
+		if errs[i] == nil {
+			req.wait.Claimed(claim, outs[i])
+		}
+	}
+	if err := errors.Join(errs...); err != nil {
+		if req.wait.SetBack(); errors.Is(err, lease.ErrAgain) { // The lease has ended.
+			h.hints.Drop()
+			h.hints = nil
+		}
+	}
+}
+
+// watch starts or stops watching the names.
+func (h *head) watch(on bool) {
+	if on == (h.unwatch != nil) {
+		return
+	}
+	for _, stop := range h.unwatch {
+		stop()
+	}
+	if h.unwatch = nil; !on {
+		return
+	}
+	if h.wake == nil {
+		h.wake, h.changed = make(chan struct{}, 1), map[int]bool{}
+	}
+	for i, key := range h.req.records {
+		h.unwatch = append(h.unwatch, h.client.watches.Follow(key, h.req.revision, func() {
+			h.mu.Lock()
+			defer h.mu.Unlock()
+			h.changed[i] = true
+			select {
+			case h.wake <- struct{}{}:
+			default:
+			}
+		}))
+	}
+}
+
+// leave has a sweep delete the hints that the call still has.
+func (h *head) leave() {
+	h.watch(false)
+	switch {
+	case h.hints == nil:
+	case h.unknown || h.req.wait.Hints() > 0:
+		h.hints.Abandon(0)
+	default:
+		h.hints.Drop()
+	}
+}

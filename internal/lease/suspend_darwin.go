@@ -1,0 +1,5 @@
+package lease
+
+import "golang.org/x/sys/unix"
+
+const bootClock, awakeClock = unix.CLOCK_MONOTONIC_RAW, unix.CLOCK_UPTIME_RAW

@@ -1,0 +1,151 @@
+package lease
+
+// A request that went unanswered may be applied at any later time, and the etcd client or a proxy can resend one unseen.
+// So a sweep follows each renewal and each unknown outcome, and deletes the keys on the lease that nobody has reserved.
+//
+// Three rules keep it from deleting a lock. It deletes only by exact mod revision. It looks at the reservations after its
+// read. And a call adopts a record only above the newest revision that the Client had seen once the key was reserved, which
+// is never a record that a sweep had already judged.
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock/internal/store"
+	"github.com/etcdlock/etcdlock/internal/task"
+)
+
+var errChanged = errors.New("a key changed during the sweep")
+
+// sweeper is the state of a lease's sweeps, of which one runs at a time.
+type sweeper struct {
+	sweeping bool
+	list     bool // the next sweep asks etcd which keys are on the lease
+	// Suspects are read whether or not etcd lists them. Each has the lease that it may have moved to, or 0.
+	suspects map[string]clientv3.LeaseID
+	swept    signal
+	sweptAt  time.Time // when a whole sweep last succeeded
+}
+
+// suspect has some keys swept, and returns a channel that is closed once that has been tried. The caller holds the
+// Manager's mutex.
+func (l *lease) suspect(keys []string, movedTo clientv3.LeaseID) <-chan struct{} {
+	if l.suspects == nil {
+		l.suspects = map[string]clientv3.LeaseID{}
+	}
+	for _, key := range keys {
+		l.suspects[key] = max(l.suspects[key], movedTo)
+	}
+	l.startSweep()
+	return l.swept.next()
+}
+
+// startSweep's caller holds the Manager's mutex.
+func (l *lease) startSweep() {
+	if !l.sweeping {
+		l.sweeping = true
+		l.manager.cfg.Tasks.Go(l.keepSweeping)
+	}
+}
+
+// keepSweeping goes on until there is nothing left to do. Once the renewals have stopped it gives up at a failure, since
+// the keys go with the lease.
+func (l *lease) keepSweeping() {
+	m := l.manager
+	pauses := task.Backoff(10*time.Millisecond, min(l.renewEvery(), 3*time.Second))
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for l.list || len(l.suspects) > 0 {
+		list, suspects, swept := l.list, l.suspects, l.swept
+		l.list, l.suspects, l.swept = false, nil, signal{}
+		m.mu.Unlock()
+		var listed store.LeaseState
+		var listErr error
+		if list && len(suspects) == 0 {
+			listed, listErr = m.cfg.Store.Lease(l.ctx, l.id, true)
+		}
+		err := l.sweep(suspects, listed.Keys)
+		m.mu.Lock()
+
+		swept.fire()
+		switch {
+		case list && len(suspects) > 0: // The suspects went first, so that a list which hangs cannot hold them up.
+			l.list = true
+		case list && listErr == nil && err == nil:
+			l.sweptAt = time.Now()
+		case list && time.Since(l.sweptAt) > l.ttl:
+			l.retired = true
+		}
+		if err == nil {
+			continue
+		}
+		if l.ctx.Err() != nil && !errors.Is(err, errChanged) {
+			break
+		}
+		for key, movedTo := range suspects {
+			l.suspect([]string{key}, movedTo)
+		}
+		if l.retired = l.retired || time.Since(l.sweptAt) > l.ttl; len(suspects) > 0 {
+			m.mu.Unlock()
+			task.Sleep(l.ctx, pauses.NextBackOff())
+			m.mu.Lock()
+		}
+	}
+	l.sweeping = false
+	l.swept.fire()
+}
+
+// sweep deletes those of the keys that are on the lease and are not reserved. It outlasts Close, which waits for it.
+func (l *lease) sweep(suspects map[string]clientv3.LeaseID, listed []string) error {
+	m, ctx := l.manager, context.WithoutCancel(l.ctx)
+	reserved := func(key string) bool { return l.keys[key] != nil || l.hints[key] > 0 }
+	m.mu.Lock()
+	keys := slices.AppendSeq(slices.DeleteFunc(listed, reserved), maps.Keys(suspects))
+	m.mu.Unlock()
+	if len(keys) == 0 {
+		return nil
+	}
+	reads, err := m.cfg.Store.ReadForSweep(ctx, keys...)
+	if err != nil {
+		return err
+	}
+
+	var deletes []*store.Change
+	m.mu.Lock()
+	for i, key := range keys {
+		if read := reads[i]; read.On(l.id) && !reserved(key) || suspects[key] != 0 && read.On(suspects[key]) {
+			deletes = append(deletes, Delete(read.Found))
+		}
+	}
+	m.mu.Unlock()
+
+	errs := make([]error, len(deletes))
+	var wg sync.WaitGroup
+	for i, ch := range deletes {
+		wg.Go(func() { // They go as one batch.
+			out, _, err := m.cfg.Store.Write(ctx, time.Now(), ch)
+			if errs[i] = err; err == nil && !out.Wrote && out.Found[0] != nil {
+				errs[i] = errChanged
+			}
+		})
+	}
+	wg.Wait()
+	return errors.Join(errs...)
+}
+
+// Delete returns the change that deletes a key if it is still as it was read. However late it is applied, it cannot hit a
+// later grant.
+func Delete(kv *mvccpb.KeyValue) *store.Change {
+	key := string(kv.Key)
+	return &store.Change{
+		If:     []clientv3.Cmp{store.HasRevision(key, kv.ModRevision), store.OnLease(key, clientv3.LeaseID(kv.Lease))},
+		Delete: []string{key}, Else: []string{key},
+	}
+}

@@ -1,0 +1,39 @@
+package lease
+
+import (
+	"sync/atomic"
+	"time"
+)
+
+// A Term is the time for which etcd has promised to keep a lease.
+type Term struct {
+	From time.Time     // read before sending the grant or renewal
+	TTL  time.Duration // as etcd granted it, which may be more than was asked
+
+	slept time.Duration // how long the machine had been suspended in all, by From
+}
+
+// Begin reads the clocks for a term whose request is about to be sent.
+func Begin() Term { return Term{slept: slept(), From: time.Now()} }
+
+// ValidUntil keeps a tenth of the TTL in hand, for clocks that run at different rates and timers that fire late. Go's
+// monotonic clock stops while the machine is suspended, so a suspend brings the time forward.
+func (t Term) ValidUntil() time.Time { return t.From.Add(t.TTL/10*9 - (slept() - t.slept)) }
+
+// Over reports whether ValidUntil has come.
+func (t Term) Over() bool { return t.age() >= t.TTL/10*9 }
+
+func (t Term) age() time.Duration { return slept() - t.slept + time.Since(t.From) }
+
+var longestSlept atomic.Int64
+
+// slept is how long the machine has been suspended since it started. It is the difference between two clocks, which cannot
+// be read at one instant. A reading can therefore be too small, but never too large, and small changes are noise.
+func slept() time.Duration {
+	known, read := time.Duration(longestSlept.Load()), suspended()
+	if read < known+10*time.Millisecond {
+		return known
+	}
+	longestSlept.Store(int64(read))
+	return read
+}

@@ -1,0 +1,155 @@
+package lease
+
+// Records move to a lease that the Client does not renew when they must outlast this process: for a minimum hold, or for
+// a grant that is detached.
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock/internal/store"
+)
+
+const (
+	// maxDetached is how many detached grants are remembered, so that their leases can be used again.
+	maxDetached = 10_000
+	// lookAt is how many of them one Detach reads.
+	lookAt = 32
+)
+
+// A lapsing lease is for the minimum holds that end in about the same second.
+type lapsing struct {
+	ends time.Time // at the earliest
+	made chan struct{}
+	id   clientv3.LeaseID // these two are set before made is closed
+	err  error
+}
+
+// Lapsing returns a lease that lasts until a time, or up to 2 s longer. The slack lets those whose times fall in the next
+// second have the same one. If etcd turns out not to have it, the caller calls forget.
+func (m *Manager) Lapsing(ctx context.Context, until time.Time) (id clientv3.LeaseID, forget func(), err error) {
+	m.mu.Lock()
+	now := time.Now()
+	m.lapsing = slices.DeleteFunc(m.lapsing, func(l *lapsing) bool { return l.ends.Before(now) })
+	i := slices.IndexFunc(m.lapsing, func(l *lapsing) bool { return !l.ends.Before(until) && l.ends.Sub(until) < 2*time.Second })
+	ttl := max(until.Sub(now)-1, 0).Truncate(time.Second) + 2*time.Second
+	isNew := i < 0
+	if isNew {
+		i, m.lapsing = len(m.lapsing), append(m.lapsing, &lapsing{ends: now.Add(ttl), made: make(chan struct{})})
+	}
+	l := m.lapsing[i]
+	m.mu.Unlock()
+
+	forget = func() {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.lapsing = slices.DeleteFunc(m.lapsing, func(other *lapsing) bool { return other == l })
+	}
+	if isNew {
+		m.cfg.Tasks.Go(func() { // It is shared, so it must not fail because this caller leaves.
+			if l.id, _, l.err = m.cfg.Store.GrantLease(context.WithoutCancel(ctx), ttl); l.err != nil {
+				forget()
+			}
+			close(l.made)
+		})
+	}
+	if err := m.await(ctx, now, l.made); err != nil {
+		return 0, nil, err
+	}
+	return l.id, forget, l.err
+}
+
+// Detached is a lease for one detached grant at a time.
+type Detached struct {
+	ID   clientv3.LeaseID
+	Term Term
+	Keys []string // the record and any note of the grant that it carried last; none if the lease is new
+
+	ttl     time.Duration
+	aliveAt time.Time // when it was last known to exist
+	empty   bool      // a read has shown that its record left it
+}
+
+// ForDetach returns a lease with a whole TTL and no record, which no other call will be given until it is handed to Reuse.
+func (m *Manager) ForDetach(ctx context.Context, ttl time.Duration) (*Detached, error) {
+	if d := m.claimEmpty(ctx, ttl); d != nil && m.refresh(ctx, d) {
+		return d, nil
+	}
+	d := &Detached{Term: Begin(), ttl: ttl}
+	var err error
+	d.ID, d.Term.TTL, err = m.cfg.Store.GrantLease(ctx, ttl)
+	return d, err
+}
+
+// Reuse notes that a grant's keys have moved to the lease, which may serve again once they have left it.
+func (m *Manager) Reuse(d *Detached, keys []string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.detached = append(m.detached, &Detached{ID: d.ID, Keys: keys, ttl: d.ttl, aliveAt: d.Term.From})
+	m.detached = m.detached[max(len(m.detached)-maxDetached, 0):]
+}
+
+// claimEmpty takes a lease whose record has left it. If it knows of none, it reads the records of those that have gone
+// unread for longest. A keepalive would be no way to ask: it would keep an abandoned grant for ever.
+func (m *Manager) claimEmpty(ctx context.Context, ttl time.Duration) *Detached {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if d := m.takeEmpty(ttl); d != nil {
+		return d
+	}
+	var looking []*Detached
+	var records []string
+	m.detached = slices.DeleteFunc(m.detached, func(d *Detached) bool {
+		take := d.ttl == ttl && len(looking) < lookAt
+		if take {
+			looking, records = append(looking, d), append(records, d.Keys[0])
+		}
+		return take
+	})
+	if len(looking) == 0 {
+		return nil
+	}
+	m.mu.Unlock()
+	reads, _ := m.cfg.Store.ReadForSweep(ctx, records...) // After a failure there are none, and a new lease is tried.
+	m.mu.Lock()
+	for i, read := range reads {
+		if looking[i].empty = !read.On(looking[i].ID); !looking[i].empty {
+			looking[i].aliveAt = time.Now()
+		}
+	}
+	m.detached = append(m.detached, looking...)
+	return m.takeEmpty(ttl)
+}
+
+// takeEmpty prefers the newest, so that leases which are not needed lapse. The caller holds m.mu.
+func (m *Manager) takeEmpty(ttl time.Duration) *Detached {
+	m.detached = slices.DeleteFunc(m.detached, func(d *Detached) bool { return d.empty && time.Since(d.aliveAt) > d.ttl/10*9 })
+	for i, d := range slices.Backward(m.detached) {
+		if d.empty && d.ttl == ttl {
+			m.detached = slices.Delete(m.detached, i, i+1)
+			return d
+		}
+	}
+	return nil
+}
+
+// refresh gives an empty lease a whole TTL, by the rule of a renewal, and deletes the note that its last grant left on it.
+func (m *Manager) refresh(ctx context.Context, d *Detached) bool {
+	d.Term = Begin()
+	reads, err := m.cfg.Store.ReadForSweep(ctx, d.Keys...)
+	if err != nil || reads[0].On(d.ID) {
+		return false
+	}
+	keepalive, err := m.cfg.Store.KeepAlive(ctx, d.ID)
+	if err != nil || keepalive.Judge(reads[0].Term) != nil {
+		return false
+	}
+	d.Term.TTL = keepalive.TTL
+	if i := slices.IndexFunc(reads, func(read store.Read) bool { return read.On(d.ID) }); i >= 0 {
+		_, _, err = m.cfg.Store.Write(ctx, time.Now(), Delete(reads[i].Found))
+	}
+	return err == nil
+}

@@ -1,0 +1,248 @@
+package waitq
+
+// A contended name has one hint in etcd, whose value is the ticket of its runner-up. A waiter takes the hint if it is absent
+// or has a later ticket, and asks for the name only if no earlier ticket has it. No safety rests on a hint.
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock/internal/store"
+	"github.com/etcdlock/etcdlock/internal/task"
+)
+
+const (
+	// staleAfter is how long a runner-up may leave a name free before another waiter takes the name and deletes the hint.
+	staleAfter = 800 * time.Millisecond
+	// A waiter that does not watch reads at pauses between these.
+	fastestPoll, slowestPoll = time.Millisecond, 400 * time.Millisecond
+	// pollCost spaces the reads of a Client with thousands of queues, so that together they make 2,000 a second.
+	pollCost = 500 * time.Microsecond
+	// leaseAfter is the longest that a Client with no lease waits before it makes one for a hint.
+	leaseAfter = 400 * time.Millisecond
+	// LastCall is how long before its deadline a call stops giving way to a runner-up, round trips aside.
+	LastCall = 100 * time.Millisecond
+)
+
+// A Wait is what one call knows of its place among the waiters of all Clients. It does no I/O.
+type Wait struct {
+	Began    time.Time
+	Deadline time.Time // zero if there is none
+	// Revision dates the wait. If it is 0, the first revision that the wait sees is taken.
+	Revision int64
+
+	names     map[string]*name // by the hint's key
+	ticket    string
+	newest    int64 // the latest revision seen
+	roundTrip time.Duration
+	changedAt time.Time // when a holder or a hint last changed
+	polls     *backoff.ExponentialBackOff
+	busy      bool      // it has seen a name go from one grant to another
+	leaseAt   time.Time // when a Client with no lease may make one for a hint
+
+	setbacks  int       // how often its hints were deleted, or could not be put
+	hintAt    time.Time // when it may take a hint again
+	stuckOn   *name     // after it lost one hint, the name that it was waiting for meanwhile
+	stuckWith int64     // and the token of that name's holder
+}
+
+// A name is the latest that was seen of one name.
+type name struct {
+	token    int64  // of its holder; 0 if it is free
+	ticket   string // of its runner-up; "" if there is none
+	hint     int64  // the hint's mod revision
+	seenAt   time.Time
+	hintedAt time.Time     // when this hint was first seen
+	free     time.Duration // how long the name has been seen free under this hint
+}
+
+// See takes the records and hints, by the hints' keys, that a request found at a revision.
+func (w *Wait) See(keys []string, records, hints []*mvccpb.KeyValue, revision int64, roundTrip time.Duration) {
+	now := time.Now()
+	if w.names == nil {
+		w.begin(now, revision)
+	}
+	w.newest, w.roundTrip = revision, roundTrip
+	var evicted bool
+	for i, key := range keys {
+		next := name{seenAt: now, hintedAt: now}
+		if records[i] != nil {
+			next.token = records[i].ModRevision
+		}
+		if hints[i] != nil {
+			next.ticket, next.hint = string(hints[i].Value), hints[i].ModRevision
+		}
+		n := w.name(key)
+		if n.hint == next.hint {
+			if next.hintedAt, next.free = n.hintedAt, n.free; n.token == 0 && next.token == 0 && n.hint != 0 {
+				next.free += now.Sub(n.seenAt)
+			}
+		}
+		if n.hint != next.hint || n.token != next.token {
+			w.changedAt, w.busy = now, w.busy || n.token != next.token && !n.seenAt.IsZero()
+			w.polls.Reset()
+		}
+		evicted = evicted || w.owns(n) && !w.owns(&next) && !w.follows(&next) && now.Sub(n.hintedAt) >= staleAfter
+		*n = next
+	}
+	if evicted {
+		w.SetBack()
+		for _, n := range w.names {
+			if w.owns(n) && n.token != 0 {
+				w.stuckOn, w.stuckWith = n, n.token
+			}
+		}
+	}
+}
+
+// begin makes the ticket. Tickets must be in a total order, or two calls for several names could each keep one hint. Waits
+// on a quiet etcd share a revision, so the clock comes next, and chance last.
+func (w *Wait) begin(now time.Time, revision int64) {
+	if w.Revision == 0 {
+		w.Revision = revision
+	}
+	w.ticket = fmt.Sprintf("%016x %016x %08x.", w.Revision, uint64(w.Began.UnixNano()), rand.Uint32())
+	w.names, w.polls = map[string]*name{}, task.Backoff(fastestPoll, slowestPoll)
+	// Few of a crowd go early, and the rest then find that the name has a runner-up.
+	w.leaseAt = now.Add(time.Duration(math.Cbrt(rand.Float64()) * float64(leaseAfter)))
+}
+
+func (w *Wait) name(key string) *name {
+	if w.names[key] == nil {
+		w.names[key] = &name{}
+	}
+	return w.names[key]
+}
+
+func (w *Wait) owns(n *name) bool    { return n != nil && n.hint != 0 && n.ticket == w.ticket }
+func (w *Wait) follows(n *name) bool { return n != nil && n.hint != 0 && n.ticket < w.ticket }
+
+// lastCall is when a call with a deadline must ask as TryAcquire does, to be answered in time.
+func (w *Wait) lastCall() time.Time { return w.Deadline.Add(-LastCall - 4*w.roundTrip) }
+
+func (w *Wait) hurried() bool { return !w.Deadline.IsZero() && !time.Now().Before(w.lastCall()) }
+
+// GivesWay reports whether the call must leave one of these names to its runner-up.
+func (w *Wait) GivesWay(keys []string) bool {
+	return !w.hurried() && slices.ContainsFunc(keys, func(key string) bool {
+		return w.follows(w.names[key]) && w.names[key].free < staleAfter
+	})
+}
+
+// Constrain makes a grant depend on the hints being as they were last seen, or no earlier than this wait's. The grant then
+// deletes the hints that are this wait's own, or stale.
+func (w *Wait) Constrain(grant *store.Change, keys []string) {
+	if w.hurried() {
+		return
+	}
+	for _, key := range keys {
+		switch n := w.names[key]; {
+		case n == nil || n.hint == 0:
+			grant.If = append(grant.If, store.HasRevision(key, 0))
+		case w.follows(n):
+			grant.If, grant.Delete = append(grant.If, store.HasRevision(key, n.hint)), append(grant.Delete, key)
+		default: // Without its final dot, the ticket sorts just before itself.
+			grant.If = append(grant.If, clientv3.Compare(clientv3.Value(key), ">", w.ticket[:len(w.ticket)-1]))
+			if w.owns(n) {
+				grant.Delete = append(grant.Delete, key)
+			}
+		}
+	}
+}
+
+// Forget drops what is known of some hints, once they have been deleted or no longer matter.
+func (w *Wait) Forget(keys ...string) {
+	for _, key := range keys {
+		delete(w.names, key)
+	}
+}
+
+// Claims returns a change for each hint that the call should take now. It compares tickets and not the hint's revision, so
+// that a distant waiter wins against near ones that began later.
+func (w *Wait) Claims(hasLease bool) (claims []*store.Change) {
+	now := time.Now()
+	if now.Before(w.hintAt) || w.stuckOn != nil && w.stuckOn.token == w.stuckWith || w.hurried() ||
+		!hasLease && !w.busy && now.Before(w.leaseAt) {
+		return nil
+	}
+	for key, n := range w.names {
+		if !w.owns(n) && !w.follows(n) {
+			claims = append(claims, &store.Change{
+				If: []clientv3.Cmp{clientv3.Compare(clientv3.Value(key), "<", w.ticket)}, Unless: true,
+				Put: []store.Entry{{Key: key, Value: w.ticket}}, Else: []string{key},
+			})
+		}
+	}
+	return claims
+}
+
+// Claimed takes the outcome of one of the Claims.
+func (w *Wait) Claimed(claim *store.Change, out store.Outcome) {
+	n := w.name(claim.Put[0].Key)
+	if n.ticket, n.hint, n.hintedAt, n.free = w.ticket, out.Revision, time.Now(), 0; !out.Wrote {
+		n.ticket, n.hint = string(out.Found[0].Value), out.Found[0].ModRevision
+	}
+}
+
+// SetBack keeps the call from taking hints for a pause, which grows from nothing to half a minute.
+func (w *Wait) SetBack() {
+	w.hintAt = time.Now().Add(time.Second<<min(w.setbacks, 5) - time.Second)
+	w.setbacks++
+}
+
+// Hints counts the hints that are this wait's own.
+func (w *Wait) Hints() (own int) {
+	for _, n := range w.names {
+		if w.owns(n) {
+			own++
+		}
+	}
+	return own
+}
+
+// Yielding reports whether the call is leaving a free name to its runner-up.
+func (w *Wait) Yielding() bool {
+	for _, n := range w.names {
+		if w.follows(n) && n.token == 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// Pause returns how long to wait before reading again, for a call that is watching its names or is not, in a Client with
+// so many queues.
+//
+// One that is not watching sleeps for half of the time until its turn. The runner-up's ticket shows how far off that is:
+// revisions go by at about the rate that they have since this wait began.
+func (w *Wait) Pause(watching bool, queues int) time.Duration {
+	now, pause := time.Now(), w.polls.NextBackOff()
+	for _, n := range w.names {
+		served, err := strconv.ParseInt(n.ticket[:min(16, len(n.ticket))], 16, 64)
+		if err == nil && w.follows(n) && w.newest > w.Revision {
+			ahead := float64(w.Revision-served) / float64(w.newest-w.Revision) * float64(now.Sub(w.Began))
+			pause = max(pause, time.Duration(min(ahead/2, float64(slowestPoll))))
+		}
+	}
+	if watching && !w.Yielding() { // These reads only find out whether it is still the runner-up, and grow ever rarer.
+		pause = max(time.Second, now.Sub(w.changedAt))
+	}
+	pause = max(pause, task.Jitter(time.Duration(queues)*pollCost))
+	for _, n := range w.names {
+		if w.follows(n) && n.token == 0 && n.free < staleAfter {
+			pause = min(pause, staleAfter-n.free)
+		}
+	}
+	if !w.Deadline.IsZero() && !w.hurried() {
+		pause = min(pause, w.lastCall().Sub(now))
+	}
+	return pause
+}
