@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"iter"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -17,14 +18,14 @@ import (
 )
 
 func TestWholeAPIWorks(t *testing.T) {
-	onEachVersion(t, cluster.Config{}, func(b *bed) {
+	on(t, everyServer, cluster.Config{}, func(b *bed) {
 		useWholeAPI(b, b.config())
 		useManyCallers(b, b.config())
 	})
 }
 
 func TestLowMaxTxnOpsCostsNoCall(t *testing.T) {
-	onEachVersion(t, cluster.Config{Members: 1, Flags: []string{"--max-txn-ops=4"}}, func(b *bed) {
+	on(t, currentServers, cluster.Config{Members: 1, Flags: []string{"--max-txn-ops=4"}}, func(b *bed) {
 		useWholeAPI(b, b.config())
 		useManyCallers(b, b.config())
 	})
@@ -42,6 +43,7 @@ func useWholeAPI(b *bed, cfg clientv3.Config) {
 		return resp.Succeeded
 	}
 
+	b.must(mine.Verify(b.ctx))
 	first, err := mine.TryAcquire(b.ctx, "api")
 	b.must(err)
 	_, err = theirs.TryAcquire(b.ctx, "api")
@@ -73,8 +75,14 @@ func useWholeAPI(b *bed, cfg clientv3.Config) {
 	}
 
 	detached := b.acquire(mine, "api")
+	beforeDetach := detached.Grant()
 	until, err := detached.Detach()
 	b.must(err)
+	if detached.Token() <= beforeDetach.Token || !guarded(detached) {
+		b.Errorf("Detach took the token from %d to %d, and Cmp is %t", beforeDetach.Token, detached.Token(), guarded(detached))
+	}
+	_, err = theirs.Renew(b.ctx, beforeDetach)
+	b.wantError("renewing the grant from before Detach", err, etcdlock.ErrLost)
 	later, err := theirs.Renew(b.ctx, detached.Grant())
 	b.must(err)
 	if !later.After(until) {
@@ -123,6 +131,13 @@ func useSetsAndOptions(b *bed, mine, theirs *etcdlock.Client) {
 		})
 	}, etcdlock.WithNote("why")))
 	wantObserved(0)
+
+	long, err := mine.TryAcquire(b.ctx, "long", etcdlock.WithTTL(time.Minute))
+	b.must(err)
+	if record, err := theirs.Inspect(b.ctx, "long"); err != nil || record.ExpiresIn <= defaultTTL {
+		b.Errorf("Inspect under WithTTL: got %+v, %v; want about a minute left", record, err)
+	}
+	b.release(long)
 
 	const minHold = 500 * time.Millisecond
 	began := time.Now()
@@ -185,4 +200,16 @@ func list(b *bed, locks *etcdlock.Client) (grants []etcdlock.Grant) {
 		grants = append(grants, grant)
 	}
 	return grants
+}
+
+func TestCheckPassesEveryServerAndWarnsOfTheOlderOnes(t *testing.T) {
+	on(t, everyServer, cluster.Config{Members: 1}, func(b *bed) {
+		fit, findings := b.check(b.config())
+		warned := slices.ContainsFunc(strings.Split(findings, "\n"), func(line string) bool {
+			return strings.HasPrefix(line, "warning") && strings.Contains(line, string(b.version[1:]))
+		})
+		if !fit || warned != slices.Contains(cluster.OlderVersions(), b.version) {
+			b.Errorf("check says:\n%s", findings)
+		}
+	})
 }

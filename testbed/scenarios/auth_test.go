@@ -56,6 +56,11 @@ func (b *bed) enablePassword() {
 	b.login = true
 }
 
+// jwtFlag makes etcd answer each login with a JWT that lasts for ttl.
+func jwtFlag(t *testing.T, ttl string) string {
+	return "--auth-token=jwt,sign-method=ES256,ttl=" + ttl + ",priv-key=" + newAuthority(t).issue(t, "jwt").keyFile
+}
+
 func (b *bed) logins(members ...int) int {
 	b.Helper()
 	return b.count("grpc_server_started_total", `grpc_method="Authenticate"`, members...)
@@ -78,51 +83,99 @@ func (b *bed) count(metric, label string, members ...int) (n int) {
 }
 
 func TestPrefixPermissionIsEnoughAndNeeded(t *testing.T) {
-	onEachVersion(t, withLogins(cluster.Config{Members: 1}), func(b *bed) {
+	on(t, everyServer, withLogins(cluster.Config{Members: 1}), func(b *bed) {
 		b.enablePassword()
 		useWholeAPI(b, b.config())
 		useManyCallers(b, b.config())
 
-		outsider := b.locksOn(b.connect(b.config()), etcdlock.Config{Prefix: "/elsewhere"})
-		b.must(together(50, func(i int) error { // nested transactions must be refused too
+		b.wantBatchesRefused(b.locksOn(b.connect(b.config()), etcdlock.Config{Prefix: "/elsewhere"}), rpctypes.ErrPermissionDenied)
+		root := b.config()
+		root.Username = "root"
+		written, err := b.dial(root).Get(b.ctx, "/elsewhere", clientv3.WithPrefix(), clientv3.WithCountOnly())
+		b.must(err)
+		if written.Count > 0 {
+			b.Errorf("%d keys were written outside the prefix", written.Count)
+		}
+	})
+}
+
+// A Client that has a lease sends its grants without reading first, so only etcd's check of the batch can refuse them.
+func TestWithdrawnPermissionRefusesBatchesAsItDoesALoneCall(t *testing.T) {
+	on(t, everyServer, withLogins(cluster.Config{Members: 1}), func(b *bed) {
+		b.enablePassword()
+		locks, root := b.locks(), b.config()
+		root.Username = "root"
+		operator := b.dial(root)
+		b.release(b.acquire(locks, "warm"))
+		_, err := operator.RoleGrantPermission(b.ctx, "locks", "/etcdlock/", clientv3.GetPrefixRangeEnd("/etcdlock/"),
+			clientv3.PermissionType(clientv3.PermRead))
+		b.must(err)
+		b.wantBatchesRefused(locks, rpctypes.ErrPermissionDenied)
+		if left := list(b, locks); len(left) > 0 {
+			b.Errorf("%d records were written without permission, such as %v", len(left), left[0])
+		}
+	})
+}
+
+// wantBatchesRefused makes a lone call, and then enough at once that the Client nests their transactions. Older servers
+// check nested transactions for neither permissions nor quota.
+func (b *bed) wantBatchesRefused(locks *etcdlock.Client, want error) {
+	b.Helper()
+	for _, callers := range []int{1, 200} {
+		b.must(together(callers, func(i int) error {
 			ctx, cancel := context.WithTimeout(b.ctx, atOnce)
 			defer cancel()
-			_, err := outsider.Acquire(ctx, fmt.Sprint(i))
-			if !errors.Is(err, rpctypes.ErrPermissionDenied) || ctx.Err() != nil {
-				return errors.Join(errors.New("outside the prefix, permission was not denied at once"), err)
+			_, err := locks.Acquire(ctx, fmt.Sprint("refused/", i))
+			if !errors.Is(err, want) || errors.Is(err, etcdlock.ErrUnavailable) || ctx.Err() != nil {
+				return errors.Join(fmt.Errorf("want %q at once, and no outage", want), err)
 			}
 			return nil
 		}))
-	})
+	}
 }
 
-// Leaving a frozen member takes a new stream, and so a login, which needs a leader and may meet that member too. Here
-// logins are cheap: 40 clients of each of several clusters would otherwise test the machine's speed at bcrypt.
+// Here logins are cheap: 40 clients of each of several clusters would otherwise test the machine's speed at bcrypt.
 func TestFrozenLeaderCostsNoLockWithAPassword(t *testing.T) {
-	onEachVersion(t, cluster.Config{Flags: []string{cheapLogins}}, func(b *bed) {
-		freezeLeaderWithPassword(b, "Password at bcrypt cost 4, leader frozen")
+	on(t, everyServer, cluster.Config{Flags: []string{cheapLogins}}, func(b *bed) {
+		b.enablePassword()
+		memberFault{"Password at bcrypt cost 4, leader frozen", true, (*cluster.Cluster).Freeze, 5 * time.Second}.run(b, ours)
 	})
 }
 
-func TestFrozenLeaderCostsNoLockAtTheDefaultCostOfALogin(t *testing.T) {
-	if !*printFigures {
-		t.Skip("needs the machine to itself: run with -figures")
-	}
-	for _, version := range cluster.Versions() {
-		t.Run(string(version), func(t *testing.T) {
-			freezeLeaderWithPassword(newBed(t, cluster.Config{Version: version}), "Password at the default cost, leader frozen")
-		})
-	}
-}
+// At bcrypt's default cost, one login for each of these Clients takes etcd longer than their locks have left.
+func TestFrozenLeaderCostsAHundredClientsWithPasswordsNoLock(t *testing.T) {
+	inTurnOn(t, newestServer, cluster.Config{}, func(b *bed) {
+		const fault = "100 Clients with passwords, leader frozen"
+		b.enablePassword()
+		// They start one by one, as a fleet does: the logins of all at once would take the whole of a small machine.
+		holds := make([]hold, 100)
+		for i := range holds {
+			holds[i] = holdOf(b.acquire(b.locks(), heldName(i)))
+		}
+		b.eventually("the holders watch", func() bool { return b.watchers() >= len(holds) })
+		leader := b.leader()
+		survivors := []int{(leader + 1) % 3, (leader + 2) % 3}
+		witness := b.connectTo(survivors[0])
+		if lost := countLost(b, witness, holds); lost > 0 {
+			b.Fatalf("%d locks were lost before the fault", lost)
+		}
 
-func freezeLeaderWithPassword(b *bed, name string) {
-	b.enablePassword()
-	memberFault{name, true, (*cluster.Cluster).Freeze, 5 * time.Second}.run(b, ours)
+		logins := b.logins(survivors...)
+		b.must(b.cluster.Freeze(leader))
+		b.leader()
+		time.Sleep(pastTheLease + time.Second) // A new leader starts every lease afresh.
+		lost := countLost(b, witness, holds)
+		b.report(fault+": locks lost of 100", "%d", lost)
+		b.report(fault+": logins", "%d", b.logins(survivors...)-logins)
+		if lost > 0 {
+			b.Errorf("%d locks were lost", lost)
+		}
+	})
 }
 
 // A member that has just been cut off does not know the token of a later login. A third of the watches go to it.
 func TestWatchOnACutOffMemberDoesNotHangAClientWithAPassword(t *testing.T) {
-	onEachVersion(t, cluster.Config{Partitionable: true, Flags: []string{cheapLogins}}, func(b *bed) {
+	on(t, currentServers, cluster.Config{Partitionable: true, Flags: []string{cheapLogins}}, func(b *bed) {
 		b.enablePassword()
 		clients, locks := make([]*clientv3.Client, 24), make([]*etcdlock.Client, 24)
 		for i := range clients {
@@ -153,13 +206,11 @@ func TestWatchOnACutOffMemberDoesNotHangAClientWithAPassword(t *testing.T) {
 
 func TestPasswordCostsNoLockAndNoLoginForEachRenewal(t *testing.T) {
 	t.Parallel()
-	jwt := "--auth-token=jwt,sign-method=ES256,ttl=5s,priv-key=" + newAuthority(t).issue(t, "jwt").keyFile
 	holdOnEachVersion(t, "Simple token of 5 min", "--auth-token-ttl=300", defaultTTL, false)
-	holdOnEachVersion(t, "JWT of 5 s", jwt, defaultTTL, true)
+	holdOnEachVersion(t, "JWT of 5 s", jwtFlag(t, "5s"), defaultTTL, true)
 }
 
-// A simple token expires only when unused. The locks' renewals are spread over as long as their acquires took, and at the
-// default TTL that can leave no gap.
+// A simple token expires only when unused, which takes etcd up to a second more to notice.
 func TestSimpleTokenThatExpiresBetweenRenewalsCostsNoLock(t *testing.T) {
 	t.Parallel()
 	holdOnEachVersion(t, "Simple token of 1 s", "--auth-token-ttl=1", 2*defaultTTL, true)
@@ -168,11 +219,11 @@ func TestSimpleTokenThatExpiresBetweenRenewalsCostsNoLock(t *testing.T) {
 // holdOnEachVersion takes one after another. Six clusters that each renew 1,000 locks are more than a small machine can
 // carry.
 func holdOnEachVersion(t *testing.T, kind, flag string, ttl time.Duration, tokensExpire bool) {
-	for _, version := range versionsFor(t) {
-		t.Run(kind+"/"+string(version), func(t *testing.T) {
-			holdWithPassword(newBed(t, withLogins(cluster.Config{Version: version, Flags: []string{flag}})), kind, ttl, tokensExpire)
+	t.Run(kind, func(t *testing.T) {
+		inTurnOn(t, currentServers, withLogins(cluster.Config{Flags: []string{flag}}), func(b *bed) {
+			holdWithPassword(b, kind, ttl, tokensExpire)
 		})
-	}
+	})
 }
 
 // holdWithPassword holds 1,000 locks past their TTL.
@@ -189,22 +240,18 @@ func holdWithPassword(b *bed, kind string, ttl time.Duration, tokensExpire bool)
 	held := b.acquireMany(locks, "held", 1000)
 	b.eventually("every lock is renewed", func() bool { return renewals.Load() >= int64(len(held)) })
 
-	// A new stream logs in, and a slow answer or an expired token makes one. That is a cost for each Client, not lock.
-	// On a busy machine slow answers add logins, which also replace tokens before they expire. So the locks are kept
-	// for further leases until one shows both things: a login for each renewal would be there in all of them.
-	for span := 1; ; span++ {
-		refusedBefore, loginsBefore, renewalsBefore := b.refusedTokens(), b.logins(0, 1, 2), renewals.Load()
-		b.keep(ttl+2*time.Second, held...)
-		logins, renewed := b.logins(0, 1, 2)-loginsBefore, int(renewals.Load()-renewalsBefore)
-		b.report(kind+": logins for the renewals of 1,000 locks", "%d for %d", logins, renewed)
-		expired := b.refusedTokens() > refusedBefore
-		if logins <= renewed/50 && (expired || !tokensExpire) {
-			break
-		}
-		if span == 4 {
-			b.Errorf("%d logins for %d renewals; a token expired: %v", logins, renewed, expired)
-			break
-		}
+	// A token that has expired is replaced, by each of the few requests that meet it. Nothing else needs a login.
+	refusedBefore, loginsBefore := b.refusedTokens(), b.logins(0, 1, 2)
+	b.keep(ttl+2*time.Second, held...)
+	logins := b.logins(0, 1, 2) - loginsBefore
+	refused := b.refusedTokens() - refusedBefore
+	b.report(kind+": logins while 1,000 locks are held past their TTL", "%d", logins)
+	most := 0
+	if tokensExpire {
+		most = 60
+	}
+	if logins > most || tokensExpire != (refused > 0) {
+		b.Errorf("%d logins, want at most %d; %d calls met an expired token", logins, most, refused)
 	}
 	b.release(held...)
 

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -12,7 +11,6 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/peer"
 
 	"github.com/etcdlock/etcdlock"
@@ -21,6 +19,8 @@ import (
 
 const (
 	defaultTTL = 10 * time.Second
+	// renewalPeriod is that of the default TTL.
+	renewalPeriod = defaultTTL * 3 / 10
 	// pastTheLease is how long a lock must last to show that it was renewed.
 	pastTheLease = defaultTTL + 2*time.Second
 	// patience bounds waits whose length is not what is under test.
@@ -41,42 +41,8 @@ type bed struct {
 	login    bool
 }
 
-// versionsFor returns every version. With -short that is only for the must-hold scenarios and the whole API, and the rest
-// get the newest.
-func versionsFor(t *testing.T) []cluster.Version {
-	versions := cluster.Versions()
-	if testing.Short() && !strings.HasPrefix(t.Name(), "TestMustHold") && t.Name() != "TestWholeAPIWorks" {
-		return versions[len(versions)-1:]
-	}
-	return versions
-}
-
-// onEachVersion runs a scenario on a new cluster of each version, in parallel.
-func onEachVersion(t *testing.T, cfg cluster.Config, scenario func(*bed)) {
-	t.Parallel()
-	for _, version := range versionsFor(t) {
-		cfg := cfg
-		cfg.Version = version
-		t.Run(string(version), func(t *testing.T) {
-			t.Parallel()
-			scenario(newBed(t, cfg))
-		})
-	}
-}
-
-// onNewestVersion is for a scenario that is costly, or that the server has no part in. Only with -figures does it run on
-// every version, one after another. Unless the test has called t.Parallel, it has the machine to itself.
-func onNewestVersion(t *testing.T, cfg cluster.Config, scenario func(*bed)) {
-	versions := cluster.Versions()
-	if !*printFigures {
-		versions = versions[len(versions)-1:]
-	}
-	for _, cfg.Version = range versions {
-		t.Run(string(cfg.Version), func(t *testing.T) { scenario(newBed(t, cfg)) })
-	}
-}
-
-func newBed(t *testing.T, cfg cluster.Config) *bed {
+func newBed(t *testing.T, version cluster.Version, cfg cluster.Config) *bed {
+	cfg.Version = version
 	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
 	t.Cleanup(cancel)
 	b := &bed{T: t, cfg: cfg, version: cfg.Version, ctx: ctx}
@@ -106,22 +72,12 @@ func (b *bed) wantError(what string, err, want error) {
 	}
 }
 
-// config returns the settings of a client of all members.
+// config returns the settings of a client of all members: the endpoints, what the cluster's auth needs, and no more.
 func (b *bed) config() clientv3.Config {
 	cfg := b.cluster.ClientConfig()
 	if b.login {
 		cfg.Username, cfg.Password = user, password
 	}
-	return cfg
-}
-
-// recommended adds the settings that the manual gives.
-func recommended(cfg clientv3.Config) clientv3.Config {
-	cfg.DialKeepAliveTime, cfg.DialKeepAliveTimeout = 10*time.Second, 5*time.Second
-	cfg.DialOptions = append(cfg.DialOptions, grpc.WithConnectParams(grpc.ConnectParams{
-		Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
-		MinConnectTimeout: 20 * time.Second,
-	}))
 	return cfg
 }
 
@@ -137,9 +93,21 @@ func (b *bed) dial(cfg clientv3.Config) *clientv3.Client {
 // a member that it had yet to reach would go unfelt.
 func (b *bed) connect(cfg clientv3.Config) *clientv3.Client {
 	b.Helper()
-	cfg.DialTimeout = patience
-	etcd := b.dial(cfg)
-	for reached := map[string]bool{}; len(reached) < len(cfg.Endpoints); {
+	return b.reachAll(b.dial(cfg))
+}
+
+// reconnectingTo is connect by etcdlock.Connect, whose connections come back soon after an outage.
+func (b *bed) reconnectingTo(cfg clientv3.Config) *clientv3.Client {
+	b.Helper()
+	etcd, err := etcdlock.Connect(cfg)
+	b.must(err)
+	b.Cleanup(func() { etcd.Close() })
+	return b.reachAll(etcd)
+}
+
+func (b *bed) reachAll(etcd *clientv3.Client) *clientv3.Client {
+	b.Helper()
+	for reached := map[string]bool{}; len(reached) < len(etcd.Endpoints()); {
 		b.must(b.ctx.Err())
 		var from peer.Peer
 		// A refusal is an answer too.
@@ -174,10 +142,10 @@ func (b *bed) locks() *etcdlock.Client {
 	return b.locksOn(b.connect(b.config()), etcdlock.Config{})
 }
 
-// reconnecting returns a Client whose connections, being set up as the manual says, come back soon after an outage.
+// reconnecting returns a Client that can take new locks soon after an outage.
 func (b *bed) reconnecting(cfg etcdlock.Config) *etcdlock.Client {
 	b.Helper()
-	return b.locksOn(b.connect(recommended(b.config())), cfg)
+	return b.locksOn(b.reconnectingTo(b.config()), cfg)
 }
 
 func (b *bed) leader() int {
@@ -185,6 +153,15 @@ func (b *bed) leader() int {
 	leader, err := b.cluster.Leader(b.ctx)
 	b.must(err)
 	return leader
+}
+
+// watchers counts the watches that the members serve. They must all be up.
+func (b *bed) watchers() (n int) {
+	b.Helper()
+	for i := range b.cluster.Endpoints() {
+		n += b.count("etcd_debugging_mvcc_watcher_total", "", i)
+	}
+	return n
 }
 
 // acquire takes a lock that should be free.
@@ -213,6 +190,26 @@ func (b *bed) keep(d time.Duration, held ...*etcdlock.Lock) {
 	b.Helper()
 	time.Sleep(d)
 	b.must(together(len(held), func(i int) error { return held[i].Err() }))
+}
+
+// wantRecords fails unless all the locks are held, and the witness finds each one's record.
+func (b *bed) wantRecords(witness *clientv3.Client, held ...*etcdlock.Lock) {
+	b.Helper()
+	for _, lock := range held {
+		b.must(lock.Err())
+		if countLost(b, witness, []hold{holdOf(lock)}) > 0 {
+			b.Fatalf("%v has no record", lock.Grant())
+		}
+	}
+}
+
+// wantRefusal fails unless a call for the lock's name is refused, and names that grant.
+func (b *bed) wantRefusal(who string, locks *etcdlock.Client, taken etcdlock.Grant) {
+	b.Helper()
+	_, err := locks.TryAcquire(b.ctx, taken.Name)
+	if refusal, ok := errors.AsType[*etcdlock.HeldError](err); !ok || refusal.Token != taken.Token {
+		b.Fatalf("%s asked for a held lock: got %v, want a refusal that names %v", who, err, taken)
+	}
 }
 
 // release fails unless all the locks were held to the end, and are freed at once.

@@ -16,34 +16,26 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
-// gRPC pings after 10 s of silence at the soonest, and the manual's settings give it 5 s for the answer. That is too late
-// for the default TTL, and in time for one of 30 s.
-func TestSilentlyDeadConnectionIsReplaced(t *testing.T) {
-	const long = 30 * time.Second
-	t.Parallel()
-	onNewestVersion(t, cluster.Config{Members: 1}, func(b *bed) {
+// gRPC pings after 10 s of silence at the soonest, and Connect gives it 5 s for the answer.
+func TestConnectReplacesASilentConnectionForNewLocks(t *testing.T) {
+	on(t, newestServer, cluster.Config{Members: 1}, func(b *bed) {
 		var w wire
-		etcd := b.connect(w.attach(recommended(b.config())))
-		locks := b.locksOn(etcd, etcdlock.Config{})
-		lost, kept := b.acquire(locks, "lost"), b.acquire(b.locksOn(etcd, etcdlock.Config{TTL: long}), "kept")
-		b.keep(long*3/10-time.Second, lost, kept) // The worst moment is just before a renewal.
-		until := kept.ValidUntil()
+		locks := b.locksOn(b.reconnectingTo(w.attach(b.config())), etcdlock.Config{})
+		held := b.acquire(locks, "held")
 		w.silence()
 		began := time.Now()
-
 		b.release(b.acquire(locks, "next"))
-		b.report("Connection silently dead: the next grant after", "%s", seconds(time.Since(began)))
-		b.awaitLoss(lost)
-		b.eventually("the long lock is renewed or lost", func() bool { return kept.ValidUntil().After(until) || kept.Err() != nil })
-		b.release(kept)
+		b.report("Connection silently dead, with `Connect`: the next grant after", "%s", seconds(time.Since(began)))
+		b.keep(pastTheLease-time.Since(began), held)
+		b.release(held)
 	})
 }
 
 func TestRefusingEndpointIsDialledAboutOnceASecond(t *testing.T) {
 	t.Parallel()
-	onNewestVersion(t, cluster.Config{Members: 1}, func(b *bed) {
+	inTurnOn(t, newestServer, cluster.Config{Members: 1}, func(b *bed) {
 		var w wire
-		locks := b.locksOn(b.connect(w.attach(recommended(b.config()))), etcdlock.Config{TTL: time.Minute, RenewEvery: time.Second})
+		locks := b.locksOn(b.reconnectingTo(w.attach(b.config())), etcdlock.Config{TTL: time.Minute, RenewEvery: time.Second})
 		held := b.acquire(locks, "held")
 		b.killAll()
 		waited := make(chan error, 1)
@@ -67,7 +59,7 @@ func TestRefusingEndpointIsDialledAboutOnceASecond(t *testing.T) {
 
 // etcd serves a watch from a past revision by reading all history since, under the lock that writes need.
 func TestResetConnectionMakesEtcdScanNoOldHistory(t *testing.T) {
-	onNewestVersion(t, cluster.Config{Members: 1}, func(b *bed) {
+	inTurnOn(t, newestServer, cluster.Config{Members: 1}, func(b *bed) {
 		var (
 			ourWire, plainWire wire
 			ourTap, plainTap   watchTap

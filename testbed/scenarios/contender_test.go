@@ -41,7 +41,7 @@ func (h hold) told() bool {
 	}
 }
 
-// forEachContender is onEachVersion for this library and, with -peer, for etcd's own.
+// forEachContender runs a scenario on every server, with this library and, with -peer, with etcd's own.
 func forEachContender(t *testing.T, cfg cluster.Config, scenario func(*bed, contender)) {
 	t.Parallel()
 	contenders := []contender{ours}
@@ -50,7 +50,7 @@ func forEachContender(t *testing.T, cfg cluster.Config, scenario func(*bed, cont
 	}
 	for _, c := range contenders {
 		t.Run(c.name, func(t *testing.T) {
-			onEachVersion(t, cfg, func(b *bed) {
+			on(t, everyServer, cfg, func(b *bed) {
 				b.compared, b.peer = true, !c.asserted
 				scenario(b, c)
 			})
@@ -75,8 +75,12 @@ func newEtcdlockUser(b *bed, etcd *clientv3.Client, _ time.Duration) acquirer {
 		if err != nil {
 			return hold{}, err
 		}
-		return hold{lost: lock.Context().Done(), owned: lock.Cmp(), release: lock.Release}, nil
+		return holdOf(lock), nil
 	}
+}
+
+func holdOf(lock *etcdlock.Lock) hold {
+	return hold{lost: lock.Context().Done(), owned: lock.Cmp(), release: lock.Release}
 }
 
 // newMutexUser uses concurrency.Mutex as a careful caller would: one session, replaced when it ends, and a retry after

@@ -62,13 +62,13 @@ func (f *figureTable) table() string {
 	defer f.mu.Unlock()
 	var out strings.Builder
 	fmt.Fprintf(&out, "\n### %s\n\n| Figure |", f.title)
-	for _, version := range cluster.Versions() {
+	for _, version := range chosen {
 		fmt.Fprintf(&out, " %s |", version)
 	}
-	out.WriteString("\n|---|" + strings.Repeat("---|", len(cluster.Versions())) + "\n")
+	out.WriteString("\n|---|" + strings.Repeat("---|", len(chosen)) + "\n")
 	for _, row := range slices.Sorted(maps.Keys(f.rows)) {
 		fmt.Fprintf(&out, "| %s |", row)
-		for _, version := range cluster.Versions() {
+		for _, version := range chosen {
 			fmt.Fprintf(&out, " %s |", f.rows[row][version])
 		}
 		out.WriteString("\n")

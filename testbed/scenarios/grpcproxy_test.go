@@ -1,19 +1,21 @@
 package scenarios
 
 import (
+	"errors"
+	"strings"
 	"testing"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
-func (b *bed) throughProxy() clientv3.Config {
+// throughProxy starts a grpc-proxy in front of the endpoints, and returns the settings of a client of it.
+func (b *bed) throughProxy(endpoints []string, flags ...string) clientv3.Config {
 	b.Helper()
-	url, err := b.cluster.StartGRPCProxy(b.ctx, b.cluster.Endpoints())
+	url, err := b.cluster.StartGRPCProxy(b.ctx, endpoints, flags...)
 	b.must(err)
 	cfg := b.config()
 	cfg.Endpoints = []string{url}
@@ -21,8 +23,8 @@ func (b *bed) throughProxy() clientv3.Config {
 }
 
 func TestGRPCProxyWorksWhileHealthy(t *testing.T) {
-	onEachVersion(t, cluster.Config{Members: 1}, func(b *bed) {
-		cfg := b.throughProxy()
+	on(t, everyServer, cluster.Config{Members: 1}, func(b *bed) {
+		cfg := b.throughProxy(b.cluster.Endpoints())
 		useWholeAPI(b, cfg)
 
 		// The proxy caches reads, and does not see this release.
@@ -43,35 +45,66 @@ func TestGRPCProxyWorksWhileHealthy(t *testing.T) {
 	})
 }
 
-// This shows the limit that the manual states, with bare keepalives. If it fails, a proxy has become better.
-func TestGRPCProxyRenewsOnItsOwnBeat(t *testing.T) {
-	onEachVersion(t, cluster.Config{Members: 1}, func(b *bed) {
-		etcd := b.connect(b.throughProxy())
-		lease, err := etcd.Grant(b.ctx, int64(defaultTTL/time.Second))
-		b.must(err)
-		stream, err := pb.NewLeaseClient(etcd.ActiveConnection()).LeaseKeepAlive(b.ctx)
-		b.must(err)
-		keepAlive := func() time.Duration {
-			sent := time.Now()
-			b.must(stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(lease.ID)}))
-			_, err := stream.Recv()
-			b.must(err)
-			return time.Since(sent)
+// The proxy's keepalives carry no token, which the current releases require. It then answers with the time that is left.
+func TestPasswordBehindGRPCProxyWorksOrIsRefusedWithTheCause(t *testing.T) {
+	on(t, everyServer, withLogins(cluster.Config{Members: 1}), func(b *bed) {
+		const row = "Password behind grpc-proxy"
+		b.enablePassword()
+		cfg, witness := b.throughProxy(b.cluster.Endpoints()), b.connect(b.config())
+		before := b.revision(witness)
+		lock, err := b.locksOn(b.connect(cfg), etcdlock.Config{}).TryAcquire(b.ctx, "account")
+		if err == nil {
+			b.report(row, "works")
+			b.keep(2*pastTheLease, lock)
+			b.wantRecords(witness, lock)
+			b.release(lock)
+		} else {
+			b.report(row, "refused")
+			if errors.Is(err, etcdlock.ErrUnavailable) || !strings.Contains(err.Error(), "proxy") {
+				b.Errorf("got %v, want a refusal that names the proxy, and no outage", err)
+			}
+			if after := b.revision(witness); after != before {
+				b.Errorf("the refused call wrote revisions %d to %d", before+1, after)
+			}
 		}
-		keepAlive()
-		wait := keepAlive()
+		if fit, findings := b.check(cfg); fit != (err == nil) || !fit && !strings.Contains(findings, "proxy") {
+			b.Errorf("TryAcquire returned %v, and check says:\n%s", err, findings)
+		}
+	})
+}
 
-		answered := time.Now()
-		b.eventually("the lease ends", func() bool {
-			left, err := b.cluster.Client().TimeToLive(b.ctx, lease.ID)
-			b.must(err)
-			return left.TTL < 0
-		})
-		life := time.Since(answered)
-		b.report("grpc-proxy: wait for the answer to a second keepalive", "%s", seconds(wait))
-		b.report("grpc-proxy: life of a 10 s lease after its last keepalive", "%s", seconds(life))
-		if wait < time.Second || life < pastTheLease {
-			b.Error("the manual's limit no longer holds")
+func (b *bed) revision(etcd *clientv3.Client) int64 {
+	b.Helper()
+	resp, err := etcd.Get(b.ctx, recordKey("any"))
+	b.must(err)
+	return resp.Header.Revision
+}
+
+// The proxy answers a keepalive with the next answer that it gets, which may be to a keepalive that it sent earlier. A
+// deadline that counted from the holder's own request would then be later than the lease's end, by up to the delay.
+func TestCutOffHolderBehindASlowGRPCProxyIsToldFirst(t *testing.T) {
+	on(t, currentServers, cluster.Config{Members: 1}, func(b *bed) {
+		link, err := b.cluster.Link()
+		b.must(err)
+		cutOff(b, ours, "Holder cut off behind grpc-proxy, replies 2 s late", b.throughProxy(link.Endpoints()), link, 2*time.Second)
+	})
+}
+
+// The proxy goes on renewing a lease for a whole TTL after the last keepalive, as long as that stream is open.
+func TestGRPCProxyDoesNotProlongAGrant(t *testing.T) {
+	on(t, currentServers, cluster.Config{Members: 1}, func(b *bed) {
+		locks, rival := b.locksOn(b.connect(b.throughProxy(b.cluster.Endpoints())), etcdlock.Config{}), b.locks()
+		lock := b.acquire(locks, "detached")
+		_, err := lock.Detach()
+		b.must(err)
+		_, err = locks.Renew(b.ctx, lock.Grant())
+		b.must(err)
+		renewed := time.Now()
+		b.acquire(rival, "detached")
+		life := time.Since(renewed)
+		b.report("grpc-proxy: life of a 10 s grant after its last renewal", "%s", seconds(life))
+		if life > pastTheLease {
+			b.Errorf("the grant lasted for %v", life)
 		}
 	})
 }

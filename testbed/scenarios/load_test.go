@@ -13,10 +13,10 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
-// A follower forwards a stream's keepalives to the leader one at a time, and each of these locks has a lease of its own.
+// A follower forwards each keepalive to the leader, and needs the leader for each of the sweep's reads.
 // It runs alone, since on a busy machine the relays add several times the delay that is asked for.
 func TestDistantFollowersCostNoLock(t *testing.T) {
-	onNewestVersion(t, cluster.Config{Partitionable: true}, func(b *bed) {
+	inTurnOn(t, newestServer, cluster.Config{Partitionable: true}, func(b *bed) {
 		leader, cfg := b.leader(), b.config()
 		cfg.Endpoints = slices.Delete(cfg.Endpoints, leader, leader+1)
 		held := b.acquireMany(b.locksOn(b.connect(cfg), etcdlock.Config{}), "held", 1000)
@@ -40,7 +40,7 @@ func TestDistantFollowersCostNoLock(t *testing.T) {
 }
 
 func TestCloseAfterABurstThatWasCutShortLeavesNoRecord(t *testing.T) {
-	onNewestVersion(t, cluster.Config{Members: 1, Slowable: true}, func(b *bed) {
+	inTurnOn(t, newestServer, cluster.Config{Members: 1, Slowable: true}, func(b *bed) {
 		b.must(b.cluster.SlowDisk(5 * time.Millisecond))
 		cutBurstShort(b, "Do", func(ctx context.Context, locks *etcdlock.Client, name string, work func()) error {
 			return locks.Do(ctx, name, func(context.Context, etcdlock.Token) error { work(); return nil })

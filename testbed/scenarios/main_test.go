@@ -2,10 +2,12 @@ package scenarios
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"log"
 	"os"
+	"slices"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -15,7 +17,7 @@ import (
 
 var (
 	withPeer     = flag.Bool("peer", false, "also measure concurrency.Mutex in the TestMustHold scenarios")
-	printFigures = flag.Bool("figures", false, "run everything on every version, and print the tables of README.md")
+	printFigures = flag.Bool("figures", false, "run everything on every current version, and print the tables of README.md")
 )
 
 func TestMain(m *testing.M) {
@@ -30,21 +32,51 @@ func TestMain(m *testing.M) {
 	if err := flag.Set("test.parallel", "6"); err != nil {
 		log.Fatal(err)
 	}
-	// A compiler running beside a scenario would spoil its timing.
-	for _, version := range cluster.Versions() {
-		for _, program := range []cluster.Program{cluster.Etcd, cluster.Etcdutl} {
-			if _, err := cluster.Build(context.Background(), program, version); err != nil {
-				log.Fatal(err)
-			}
-		}
+	flag.Func("etcd", "the servers: current (the default), older, all, or a `list` of versions", chooseVersions)
+	flag.Parse()
+	code, err := runTests(m)
+	if code == 0 {
+		err = errors.Join(err, goleak.Find())
 	}
+	if err != nil {
+		log.Fatal(err)
+	}
+	os.Exit(code)
+}
 
+// runTests builds every program first, since a compiler running beside a scenario would spoil its timing.
+func runTests(m *testing.M) (int, error) {
+	if err := buildServers(); err != nil {
+		return 0, err
+	}
+	dir, err := os.MkdirTemp("", "etcdlock-scenarios-")
+	if err != nil {
+		return 0, err
+	}
+	defer os.RemoveAll(dir)
+	if err := buildCommand(dir); err != nil {
+		return 0, err
+	}
 	code := m.Run()
 	if *printFigures {
 		fmt.Print(comparedFigures.table(), otherFigures.table())
 	}
-	if err := goleak.Find(); err != nil && code == 0 {
-		log.Fatal(err)
+	return code, nil
+}
+
+func buildServers() (err error) {
+	build := func(program cluster.Program, version cluster.Version) {
+		_, failure := cluster.Build(context.Background(), program, version)
+		err = errors.Join(err, failure)
 	}
-	os.Exit(code)
+	for _, version := range chosen {
+		build(cluster.Etcd, version)
+		if from, ok := upgradedFrom[version]; ok {
+			build(cluster.Etcd, from)
+		}
+		if slices.Contains(currentServers.versions(), version) { // The restores have that reach.
+			build(cluster.Etcdutl, version)
+		}
+	}
+	return err
 }

@@ -27,7 +27,7 @@ func heldName(i int) string { return fmt.Sprintf("held/%d", i) }
 func holdAll(b *bed, users []acquirer) []hold {
 	holds := make([]hold, len(users))
 	b.must(together(len(users), func(i int) (err error) {
-		time.Sleep(defaultTTL / 3 * time.Duration(i) / holders)
+		time.Sleep(defaultTTL / 3 * time.Duration(i) / time.Duration(len(users)))
 		holds[i], err = users[i](b.ctx, heldName(i))
 		return err
 	}))
@@ -48,19 +48,24 @@ func countLost(b *bed, witness *clientv3.Client, holds []hold) (lost int) {
 }
 
 func TestMustHoldCutOffHolderIsToldBeforeTheRivalsGrant(t *testing.T) {
-	forEachContender(t, cluster.Config{}, func(b *bed, c contender) { cutOff(b, c, "Holder cut off", 0) })
+	forEachContender(t, cluster.Config{}, func(b *bed, c contender) { cutOffDirectly(b, c, "Holder cut off", 0) })
 }
 
 func TestMustHoldCutOffHolderIsToldFirstWithLateReplies(t *testing.T) {
 	forEachContender(t, cluster.Config{}, func(b *bed, c contender) {
-		cutOff(b, c, "Holder cut off, replies 2 s late", 2*time.Second)
+		cutOffDirectly(b, c, "Holder cut off, replies 2 s late", 2*time.Second)
 	})
 }
 
-func cutOff(b *bed, c contender, fault string, delay time.Duration) {
+func cutOffDirectly(b *bed, c contender, fault string, delay time.Duration) {
 	link, err := b.cluster.Link()
 	b.must(err)
-	users := c.users(b, link.ClientConfig(), patience)
+	cutOff(b, c, fault, link.ClientConfig(), link, delay)
+}
+
+// cutOff delays and then cuts a link, which the clients that cfg describes need to reach etcd.
+func cutOff(b *bed, c contender, fault string, cfg clientv3.Config, link *cluster.Link, delay time.Duration) {
+	users := c.users(b, cfg, patience)
 	rivals := c.users(b, b.config(), patience)
 	link.Delay(delay)
 	holds := holdAll(b, users)
@@ -150,7 +155,7 @@ func (f memberFault) run(b *bed, c contender) {
 		}
 		b.report(f.name+": a trial repeated", "%s, election %s, machine stalled %s",
 			seconds(t.slowest), seconds(t.election), seconds(t.stalled))
-		again := newBed(b.T, b.cfg)
+		again := newBed(b.T, b.version, b.cfg)
 		again.compared = b.compared
 		if b.login {
 			again.enablePassword()
@@ -165,7 +170,7 @@ func (f memberFault) run(b *bed, c contender) {
 func (f memberFault) trial(b *bed, c contender) timing {
 	acquirers := c.users(b, b.config(), attemptTimeout)
 	holds := holdAll(b, c.users(b, b.config(), attemptTimeout))
-	time.Sleep(defaultTTL / 3) // everyone has renewed, and so has a stream to some member
+	time.Sleep(defaultTTL / 3) // everyone has renewed
 	victim := b.leader()
 	if !f.leader {
 		victim = (victim + 1) % 3

@@ -26,7 +26,7 @@ import (
 const holderEnv = "ETCDLOCK_SCENARIO_HOLDER"
 
 func TestHolderFrozenPastItsLeaseCannotWrite(t *testing.T) {
-	onEachVersion(t, cluster.Config{Members: 1}, func(b *bed) {
+	on(t, currentServers, cluster.Config{Members: 1}, func(b *bed) {
 		var fence etcdlock.Fence
 		accesses := make(chan string, 8)
 		resource := httptest.NewServer(etcdlock.FenceHandler(func(*http.Request) *etcdlock.Fence { return &fence },

@@ -9,8 +9,6 @@ import (
 	"testing"
 	"time"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
-
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
@@ -27,76 +25,123 @@ func (b *bed) restartAll() {
 }
 
 func TestQuickRestartOfTheWholeClusterCostsNoLock(t *testing.T) {
-	// A lock whose renewal is just due has 6 s left, and needs a moment of them to reach the new leader.
-	const quick = 5 * time.Second
-	onEachVersion(t, cluster.Config{}, func(b *bed) {
-		lost, outage := restartUnderHolders(b, recommended(b.config()))
-		if lost > 0 && outage > quick {
-			b.report("Whole cluster restarted: a trial repeated", "away for %s", seconds(outage))
-			again := newBed(b.T, b.cfg)
-			lost, outage = restartUnderHolders(again, recommended(again.config()))
-		}
-		b.report("Whole cluster restarted: locks lost of 20", "%d, away for %s", lost, seconds(outage))
-		if lost > 0 {
-			b.Errorf("%d locks were lost", lost)
-		}
+	on(t, currentServers, cluster.Config{}, func(b *bed) {
+		killUnderHolders(b, "Three members killed for 3 s", holdInEveryPhase(b, holders), 3*time.Second)
 	})
 }
 
-// By default gRPC dials again after about 1, 2.6, 5.2 and 9.3 s. Nothing is promised then.
-func TestQuickRestartWithADefaultConfig(t *testing.T) {
-	if !*printFigures {
-		t.Skip("only measures: run with -figures")
+// It runs alone, since the last locks have under a second to spare.
+func TestOnlyMemberKilledForFiveSecondsCostsNoLock(t *testing.T) {
+	inTurnOn(t, currentServers, cluster.Config{Members: 1}, func(b *bed) {
+		killUnderHolders(b, "The only member killed for 5 s", holdInEveryPhase(b, 60), 5*time.Second)
+	})
+}
+
+// holdInEveryPhase gives each of n Clients a lock, spread over one period of renewal, and waits until all have renewed.
+func holdInEveryPhase(b *bed, n int) []*etcdlock.Lock {
+	clients, held := make([]*etcdlock.Client, n), make([]*etcdlock.Lock, n)
+	for i := range clients {
+		clients[i] = b.locks()
 	}
-	onEachVersion(t, cluster.Config{}, func(b *bed) {
-		lost, outage := restartUnderHolders(b, b.config())
-		b.report("Whole cluster restarted: locks lost of 20, with a default `clientv3.Config`", "%d, away for %s", lost, seconds(outage))
+	b.must(together(n, func(i int) (err error) {
+		time.Sleep(renewalPeriod * time.Duration(i) / time.Duration(n))
+		held[i], err = clients[i].Acquire(b.ctx, heldName(i))
+		return err
+	}))
+	b.keep(renewalPeriod, held...)
+	return held
+}
+
+// killUnderHolders requires every lock to last, unless etcd itself was not back before the lock's deadline. A lock
+// whose renewal is just due has 6 s left, and etcd takes a random time to elect a leader: up to 1 s if it is alone.
+func killUnderHolders(b *bed, fault string, held []*etcdlock.Lock, down time.Duration) {
+	const (
+		leastLeft = 5700 * time.Millisecond // allows for a renewal that is under way
+		findEtcd  = 300 * time.Millisecond
+	)
+	killed := time.Now()
+	b.killAll()
+	deadlines := make([]time.Time, len(held))
+	for i, lock := range held {
+		deadlines[i] = lock.ValidUntil()
+	}
+	if left := slices.MinFunc(deadlines, time.Time.Compare).Sub(killed); left < leastLeft {
+		b.Errorf("a lock had only %v left when etcd was killed", left)
+	}
+	time.Sleep(down - time.Since(killed))
+	b.restartAll()
+	back := time.Now()
+	time.Sleep(pastTheLease)
+
+	witness, lost, judged := b.connectTo(0), 0, 0
+	for i, lock := range held {
+		gone := countLost(b, witness, []hold{holdOf(lock)})
+		lost += gone
+		if spare := deadlines[i].Sub(back); spare > findEtcd {
+			judged++
+			if gone > 0 {
+				b.Errorf("a lock was lost that had %v left when etcd was back: %v", spare, lock.Err())
+			}
+		}
+	}
+	b.report(fmt.Sprintf("%s: locks lost of %d", fault, len(held)), "%d, away for %s", lost, seconds(back.Sub(killed)))
+	if judged == 0 {
+		b.Error("etcd was back too late for every lock, so the scenario shows nothing")
+	}
+}
+
+// On SIGTERM etcd refuses new calls, and waits up to 7 s for its open streams. That is more than a lock may have left.
+func TestOnlyMemberStoppedAndStartedCostsNoLock(t *testing.T) {
+	on(t, everyServer, cluster.Config{Members: 1}, func(b *bed) {
+		held := holdInEveryPhase(b, holders)
+		waiter, waited := b.locks(), make(chan error, 1)
+		b.eventually("the holders watch", func() bool { return b.watchers() >= holders })
+		before := b.watchers()
+		go func() {
+			waited <- waiter.Do(b.ctx, heldName(0), func(context.Context, etcdlock.Token) error { return nil })
+		}()
+		b.eventually("the waiter watches", func() bool { return b.watchers() > before })
+
+		began := time.Now()
+		b.must(b.cluster.Stop(0))
+		stopping := time.Since(began)
+		b.restartAll()
+		b.report("The only member gets SIGTERM: it exits after", "%s", seconds(stopping))
+		if stopping > 3*time.Second {
+			b.Errorf("etcd took %v to exit, so a stream held it up", stopping)
+		}
+		b.keep(pastTheLease, held...)
+		b.wantRecords(b.connectTo(0), held...)
+		b.release(held...)
+		b.must(<-waited)
 	})
 }
 
-// gRPC's later dials come after about 16, 26 and 43 s, so a default Config wastes much of what a long TTL is for.
+// By default gRPC dials again after about 16, 26 and 43 s, which would waste much of what a long TTL is for.
 func TestLongTTLOutlastsALongRestart(t *testing.T) {
 	const ttl, down = time.Minute, 31 * time.Second // A lock whose renewal is just due has 36 s left.
-	if !*printFigures {
-		t.Skip("takes over a minute: run with -figures")
+	if testing.Short() {
+		t.Skip("takes over a minute")
 	}
-	onEachVersion(t, cluster.Config{Members: 1}, func(b *bed) {
-		var set, unset []*etcdlock.Lock
-		for i := range holders {
-			set = append(set, b.acquire(b.reconnecting(etcdlock.Config{TTL: ttl}), heldName(i)))
-			unset = append(unset, b.acquire(b.locksOn(b.connect(b.config()), etcdlock.Config{TTL: ttl}), heldName(holders+i)))
+	on(t, newestServer, cluster.Config{Members: 1}, func(b *bed) {
+		held := make([]*etcdlock.Lock, holders)
+		for i := range held {
+			held[i] = b.acquire(b.locksOn(b.connect(b.config()), etcdlock.Config{TTL: ttl}), heldName(i))
 			time.Sleep(ttl * 3 / 10 / holders)
 		}
 		b.killAll()
 		began := time.Now()
 		time.Sleep(down)
 		b.restartAll()
-		time.Sleep(ttl*9/10 - time.Since(began))
-		lost := func(held []*etcdlock.Lock) int {
-			return len(slices.DeleteFunc(slices.Clone(held), func(l *etcdlock.Lock) bool { return l.Err() == nil }))
-		}
-		const row = "Whole cluster down for 31 s, TTL 60 s: locks lost of 20"
-		b.report(row, "%d", lost(set))
-		b.report(row+", with a default `clientv3.Config`", "%d", lost(unset))
-		b.release(set...)
+		b.keep(ttl*9/10-time.Since(began), held...)
+		b.release(held...)
 	})
-}
-
-func restartUnderHolders(b *bed, cfg clientv3.Config) (lost int, outage time.Duration) {
-	holds := holdAll(b, ours.users(b, cfg, patience))
-	began := time.Now()
-	b.killAll()
-	time.Sleep(3*time.Second - time.Since(began)) // starting and electing take up to 2 s more
-	b.restartAll()
-	outage = time.Since(began)
-	time.Sleep(pastTheLease)
-	return countLost(b, b.connectTo(0), holds), outage
 }
 
 func TestHolderIsToldPromptlyOnceTheQuorumIsBack(t *testing.T) {
 	const promised = 250 * time.Millisecond
 	t.Parallel()
-	onNewestVersion(t, cluster.Config{}, func(b *bed) {
+	inTurnOn(t, newestServer, cluster.Config{}, func(b *bed) {
 		held := make([]*etcdlock.Lock, 6) // Their watches are spread over the members.
 		for i := range held {
 			held[i] = b.acquire(b.reconnecting(etcdlock.Config{TTL: time.Minute}), heldName(i))
@@ -122,7 +167,7 @@ func TestHolderIsToldPromptlyOnceTheQuorumIsBack(t *testing.T) {
 }
 
 func TestLongOutageEndsLocksAndWorkResumes(t *testing.T) {
-	onEachVersion(t, cluster.Config{}, func(b *bed) {
+	on(t, currentServers, cluster.Config{}, func(b *bed) {
 		locks := b.reconnecting(etcdlock.Config{})
 		old := b.acquire(locks, "account")
 		b.killAll()
@@ -156,16 +201,22 @@ func TestLongOutageEndsLocksAndWorkResumes(t *testing.T) {
 	})
 }
 
+// upgradedFrom gives, for the version that a rolling upgrade ends on, the one that it starts from.
+var upgradedFrom = map[cluster.Version]cluster.Version{
+	cluster.Old35: cluster.Old34, cluster.V36: cluster.V35, cluster.V37: cluster.V36,
+}
+
 func TestRollingUpgradeCostsNoLockAndNoCall(t *testing.T) {
 	t.Parallel()
-	versions := cluster.Versions()
-	for i, to := range versions[1:] {
-		t.Run(string(to), func(t *testing.T) {
-			t.Parallel()
-			b := newBed(t, cluster.Config{Version: versions[i]})
-			b.version = to
-			upgradeUnderLoad(b)
-		})
+	for _, to := range everyServer.versions() {
+		if from, ok := upgradedFrom[to]; ok {
+			t.Run(string(to), func(t *testing.T) {
+				t.Parallel()
+				b := newBed(t, from, cluster.Config{})
+				b.version = to
+				upgradeUnderLoad(b)
+			})
+		}
 	}
 }
 

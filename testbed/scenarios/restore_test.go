@@ -20,13 +20,9 @@ type restored struct {
 }
 
 func backUpWorkAndRestore(b *bed, flags ...string) restored {
-	var cfg etcdlock.Config
-	if !*printFigures {
-		cfg.RenewEvery = time.Second // Sweeps are counted in renewals, and so come sooner.
-	}
 	link, err := b.cluster.Link()
 	b.must(err)
-	r := restored{locks: b.locksOn(b.connect(recommended(link.ClientConfig())), cfg), fence: new(etcdlock.Fence)}
+	r := restored{locks: b.locksOn(b.reconnectingTo(link.ClientConfig()), etcdlock.Config{}), fence: new(etcdlock.Fence)}
 	revived := b.acquire(r.locks, "revived")
 	r.revived = revived.Grant()
 	b.must(b.cluster.WaitReady(b.ctx)) // a linearizable read on each member: any of them may serve the backup
@@ -53,7 +49,7 @@ func backUpWorkAndRestore(b *bed, flags ...string) restored {
 func nothing() error { return nil }
 
 func TestRestoreWithoutBumpIsReportedAndFenced(t *testing.T) {
-	onEachVersion(t, cluster.Config{}, func(b *bed) {
+	on(t, currentServers, cluster.Config{}, func(b *bed) {
 		r := backUpWorkAndRestore(b)
 		b.awaitLoss(r.vanished)
 
@@ -80,7 +76,7 @@ func TestRestoreWithoutBumpIsReportedAndFenced(t *testing.T) {
 var bump = []string{"--bump-revision=1000000000", "--mark-compacted"}
 
 func TestRestoreWithBumpKeepsTokensGrowing(t *testing.T) {
-	onEachVersion(t, cluster.Config{}, func(b *bed) {
+	on(t, currentServers, cluster.Config{}, func(b *bed) {
 		r := backUpWorkAndRestore(b, bump...)
 		began := time.Now()
 		// A lock granted after the backup has no record, so a rival need not wait for its holder to be told.
@@ -99,7 +95,7 @@ func TestRestoreWithBumpKeepsTokensGrowing(t *testing.T) {
 
 // A restore keeps the cluster's ID unless its members or its --initial-cluster-token change.
 func TestRunningClientsFollowARestoreWithBump(t *testing.T) {
-	onEachVersion(t, cluster.Config{Members: 1}, func(b *bed) {
+	on(t, currentServers, cluster.Config{Members: 1}, func(b *bed) {
 		pinnedCfg := rarelyRenewed
 		pinnedCfg.ClusterID = b.clusterID()
 		learning, pinned := b.reconnecting(rarelyRenewed), b.reconnecting(pinnedCfg)
@@ -135,7 +131,7 @@ func TestRunningClientsFollowARestoreWithBump(t *testing.T) {
 }
 
 func TestEmptyEtcdGivesErrRewound(t *testing.T) {
-	onEachVersion(t, cluster.Config{}, func(b *bed) {
+	on(t, currentServers, cluster.Config{}, func(b *bed) {
 		b.writeHistory(100, 1)
 		learning, pinned := b.reconnecting(etcdlock.Config{}), b.reconnecting(etcdlock.Config{ClusterID: b.clusterID()})
 		held := []*etcdlock.Lock{b.acquire(learning, "a"), b.acquire(pinned, "b")}
@@ -155,8 +151,9 @@ func TestEmptyEtcdGivesErrRewound(t *testing.T) {
 			b.awaitLoss(lock)
 		}
 
+		// Three clusters of one member each: no majority of the endpoints has any one ID.
 		b.must(together(3, func(i int) error { return b.cluster.Stray(b.ctx, i) }))
-		refused("new cluster IDs", learning, etcdlock.ErrRewound)
+		refused("new cluster IDs", learning, etcdlock.ErrWrongCluster)
 		refused("new cluster IDs, with ClusterID", pinned, etcdlock.ErrWrongCluster)
 	})
 }

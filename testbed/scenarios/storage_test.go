@@ -15,11 +15,13 @@ import (
 )
 
 func TestFullQuotaStopsGrantsAlone(t *testing.T) {
-	onEachVersion(t, cluster.Config{Members: 1, Flags: []string{"--quota-backend-bytes=2097152"}}, func(b *bed) {
+	on(t, everyServer, cluster.Config{Members: 1, Flags: []string{"--quota-backend-bytes=2097152"}}, func(b *bed) {
 		operator, locks := b.cluster.Client(), b.locks()
 		held := b.acquireMany(locks, "held", 200)
-		b.release(b.acquire(locks, "warm")) // leaves an idle lease, so that one grant gets as far as its transaction
-		var err error
+		detached, err := locks.Acquire(b.ctx, "detached", etcdlock.WithTTL(time.Minute))
+		b.must(err)
+		_, err = detached.Detach()
+		b.must(err)
 		for err == nil {
 			_, err = operator.Put(b.ctx, "ballast", strings.Repeat("x", 256<<10))
 		}
@@ -30,20 +32,14 @@ func TestFullQuotaStopsGrantsAlone(t *testing.T) {
 			return len(raised.Alarms) > 0
 		})
 
-		for _, client := range []*etcdlock.Client{locks, b.locks()} {
-			began := time.Now()
-			_, err = client.Acquire(b.ctx, "new")
-			b.wantError("Acquire", err, rpctypes.ErrNoSpace)
-			if errors.Is(err, etcdlock.ErrUnavailable) || time.Since(began) > atOnce {
-				b.Errorf("Acquire took a full etcd for an outage: %v", err)
-			}
-		}
+		b.wantBatchesRefused(locks, rpctypes.ErrNoSpace)
+		b.wantBatchesRefused(b.locks(), rpctypes.ErrNoSpace)
+		_, err = held[0].Detach() // It is a new grant.
+		b.wantError("Detach", err, rpctypes.ErrNoSpace)
 		b.keep(pastTheLease, held...)
-		_, err = held[0].Detach()
-		b.must(err)
-		_, err = locks.Renew(b.ctx, held[0].Grant())
-		b.must(errors.Join(err, locks.Release(b.ctx, held[0].Grant())))
-		b.release(held[2:]...)
+		_, err = locks.Renew(b.ctx, detached.Grant())
+		b.must(errors.Join(err, locks.Release(b.ctx, detached.Grant())))
+		b.release(held[1:]...)
 		if left := list(b, locks); len(left) != 1 {
 			b.Errorf("%d records are left, want 1", len(left))
 		}
@@ -54,7 +50,7 @@ func TestFullQuotaStopsGrantsAlone(t *testing.T) {
 		b.must(err)
 		_, err = operator.AlarmDisarm(b.ctx, &clientv3.AlarmMember{})
 		b.must(err)
-		b.release(b.acquire(locks, "new"), held[1])
+		b.release(b.acquire(locks, "new"), held[0])
 	})
 }
 
@@ -67,7 +63,7 @@ func (b *bed) compact(operator *clientv3.Client) {
 }
 
 func TestCompactionFreesTheHistoryAndCostsNoLock(t *testing.T) {
-	onEachVersion(t, cluster.Config{Members: 1}, func(b *bed) {
+	on(t, currentServers, cluster.Config{Members: 1}, func(b *bed) {
 		const callers, rounds = 100, 100
 		operator := b.cluster.Client()
 		inUse := func() int64 {
@@ -106,7 +102,7 @@ func TestCompactionFreesTheHistoryAndCostsNoLock(t *testing.T) {
 }
 
 func TestOperatorCanFreeAStuckLock(t *testing.T) {
-	onEachVersion(t, cluster.Config{}, func(b *bed) {
+	on(t, currentServers, cluster.Config{}, func(b *bed) {
 		operator, locks := b.locks(), b.locksOn(b.connect(b.config()), rarelyRenewed)
 		var slowest time.Duration
 		for _, stuck := range b.acquireMany(locks, "stuck", holders) {

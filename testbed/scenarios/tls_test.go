@@ -18,14 +18,25 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
-func TestMutualTLSWorks(t *testing.T) {
-	ca := newAuthority(t)
-	server := ca.issue(t, "etcd")
-	cfg := cluster.Config{TLS: ca.clientConfig(ca.issue(t, user)), Flags: []string{
-		"--client-cert-auth", "--trusted-ca-file=" + ca.certFile,
+// withTLS returns the settings of a cluster that serves https, and of its clients, which have no certificate.
+func (ca identity) withTLS(t *testing.T, members int) cluster.Config {
+	server, roots := ca.issue(t, "etcd"), x509.NewCertPool()
+	roots.AddCert(ca.cert)
+	return cluster.Config{Members: members, TLS: &tls.Config{RootCAs: roots}, Flags: []string{
 		"--cert-file=" + server.certFile, "--key-file=" + server.keyFile,
 	}}
-	onEachVersion(t, cfg, func(b *bed) {
+}
+
+// withClientCertificates is withTLS, where etcd requires a certificate, and the clients have one for user.
+func (ca identity) withClientCertificates(t *testing.T, members int) cluster.Config {
+	cfg := ca.withTLS(t, members)
+	cfg.TLS.Certificates = ca.issue(t, user).certificates()
+	cfg.Flags = append(cfg.Flags, "--client-cert-auth", "--trusted-ca-file="+ca.certFile)
+	return cfg
+}
+
+func TestMutualTLSWorks(t *testing.T) {
+	on(t, currentServers, newAuthority(t).withClientCertificates(t, 3), func(b *bed) {
 		b.enableAuth() // the certificate's common name is the user
 		useWholeAPI(b, b.config())
 
@@ -35,7 +46,8 @@ func TestMutualTLSWorks(t *testing.T) {
 		began := time.Now()
 
 		stranger := b.config()
-		stranger.TLS = ca.clientConfig(newAuthority(b.T).issue(b.T, user))
+		stranger.TLS = stranger.TLS.Clone()
+		stranger.TLS.Certificates = newAuthority(b.T).issue(b.T, user).certificates()
 		_, err := b.locksOn(b.dial(stranger), etcdlock.Config{}).TryAcquire(b.ctx, "free")
 		b.wantError("TryAcquire with another authority's certificate", err, etcdlock.ErrUnavailable)
 
@@ -65,13 +77,8 @@ func (ca identity) issue(t *testing.T, name string) identity {
 	}, &ca)
 }
 
-func (ca identity) clientConfig(client identity) *tls.Config {
-	roots := x509.NewCertPool()
-	roots.AddCert(ca.cert)
-	return &tls.Config{
-		RootCAs:      roots,
-		Certificates: []tls.Certificate{{Certificate: [][]byte{client.cert.Raw}, PrivateKey: client.key}},
-	}
+func (id identity) certificates() []tls.Certificate {
+	return []tls.Certificate{{Certificate: [][]byte{id.cert.Raw}, PrivateKey: id.key}}
 }
 
 // sign completes a template with a new key. Without an issuer it signs itself.
