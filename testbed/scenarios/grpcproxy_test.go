@@ -80,14 +80,21 @@ func (b *bed) revision(etcd *clientv3.Client) int64 {
 	return resp.Header.Revision
 }
 
-// The proxy answers a keepalive with the next answer that it gets, which may be to a keepalive that it sent earlier. A
-// deadline that counted from the holder's own request would then be later than the lease's end, by up to the delay.
+// The proxy repeats a keepalive every half second until it has an answer, and gives a holder the next answer that comes.
+// Once the delay is half a renewal period, that can be the answer to a repeat from the renewal before. A deadline that
+// counts from the holder's own request is then too late, and the more so the nearer the delay is to that half.
 func TestCutOffHolderBehindASlowGRPCProxyIsToldFirst(t *testing.T) {
-	on(t, currentServers, cluster.Config{Members: 1}, func(b *bed) {
-		link, err := b.cluster.Link()
-		b.must(err)
-		cutOff(b, ours, "Holder cut off behind grpc-proxy, replies 2 s late", b.throughProxy(link.Endpoints()), link, 2*time.Second)
-	})
+	t.Parallel()
+	for _, delay := range []time.Duration{1600 * time.Millisecond, 2 * time.Second} {
+		t.Run(delay.String(), func(t *testing.T) {
+			on(t, currentServers, cluster.Config{Members: 1}, func(b *bed) {
+				link, err := b.cluster.Link()
+				b.must(err)
+				fault := "Holder cut off behind grpc-proxy, replies " + seconds(delay) + " late"
+				cutOff(b, ours, fault, b.throughProxy(link.Endpoints()), link, delay)
+			})
+		})
+	}
 }
 
 // The proxy goes on renewing a lease for a whole TTL after the last keepalive, as long as that stream is open.
