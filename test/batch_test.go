@@ -97,7 +97,7 @@ func TestOneDeniedKeyFailsNoOtherCaller(t *testing.T) {
 	root := cluster.NewClient(func(c *clientv3.Config) { c.Username, c.Password = "root", "secret" })
 	_, err := root.RoleGrantPermission(t.Context(), "app", "/app/leases/", "/app/leases0", clientv3.PermissionType(clientv3.PermReadWrite))
 	noError(t, err)
-	r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app", TTL: longTTL, ShareLeases: true}, login)
+	r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app", TTL: longTTL}, login)
 	r.link.Delay(50 * time.Millisecond)
 	for i, err := range together(30, func(i int) error { _, err := r.TryAcquire(t.Context(), fmt.Sprint(i)); return err }) {
 		if etcdlock.Shard(fmt.Sprint(i)) < 10 {
@@ -115,7 +115,7 @@ func TestWorksWithALowMaxTxnOps(t *testing.T) {
 	t.Parallel()
 	for _, limit := range []uint{2, 8} {
 		cluster := etcdtest.New(t, etcdtest.WithConfig(func(cfg *embed.Config) { cfg.MaxTxnOps = limit }))
-		r := newRigOn(t, cluster, etcdlock.Config{RenewEvery: time.Second, ShareLeases: true}, nil)
+		r := newRigOn(t, cluster, etcdlock.Config{RenewEvery: time.Second}, nil)
 		r.link.Delay(10 * time.Millisecond)
 		useEverything(t, r)
 		if r.sent("Nested") == 0 {

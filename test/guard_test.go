@@ -205,7 +205,7 @@ func TestLateDeleteNeverHitsALaterGrant(t *testing.T) {
 
 func TestFailedReleaseGoesOnDeleting(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, etcdlock.Config{TTL: longTTL, ShareLeases: true})
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	locks := r.lockMany(8)
 	lock := r.lock("x", etcdlock.WithNote("why"))
 	mend := r.failDeletes(errReset)

@@ -187,28 +187,24 @@ func TestContextValuesReachInterceptorsOnlyForRequestsThatTravelAlone(t *testing
 }
 
 func TestSmallMaxCallRecvMsgSizeCostsNoLock(t *testing.T) {
-	for _, share := range []bool{false, true} {
-		t.Run(fmt.Sprint("ShareLeases ", share), func(t *testing.T) {
-			r := newRigOn(t, shared, etcdlock.Config{TTL: longTTL, RenewEvery: 500 * time.Millisecond, ShareLeases: share},
-				func(c *clientv3.Config) { c.MaxCallSendMsgSize, c.MaxCallRecvMsgSize = 16<<10, 16<<10 })
-			names := numbered(strings.Repeat("n", 1020), 200)
-			locks := make([]*etcdlock.Lock, len(names))
-			noError(t, errors.Join(together(len(names), func(i int) (err error) {
-				locks[i], err = r.Acquire(within(t, soon), names[i])
-				return err
-			})...))
-			granted := time.Now()
-			for _, lock := range locks {
-				eventually(t, "a renewal", func() bool { return lock.ValidUntil().After(granted.Add(longTTL * 9 / 10)) })
-			}
-			for _, err := range together(len(names), func(i int) error { _, err := r.TryAcquire(t.Context(), names[i]); return err }) {
-				isError(t, err, etcdlock.ErrHeld)
-			}
-			equal(t, "the number listed", len(listed(t, r)), len(names))
-			noError(t, errors.Join(together(len(locks), func(i int) error { return locks[i].Release(t.Context()) })...))
-			equal(t, "the failed renewals", r.Stats().RenewalFailures, 0)
-		})
+	r := newRigOn(t, shared, etcdlock.Config{TTL: longTTL, RenewEvery: 500 * time.Millisecond},
+		func(c *clientv3.Config) { c.MaxCallSendMsgSize, c.MaxCallRecvMsgSize = 16<<10, 16<<10 })
+	names := numbered(strings.Repeat("n", 1020), 200)
+	locks := make([]*etcdlock.Lock, len(names))
+	noError(t, errors.Join(together(len(names), func(i int) (err error) {
+		locks[i], err = r.Acquire(within(t, soon), names[i])
+		return err
+	})...))
+	granted := time.Now()
+	for _, lock := range locks {
+		eventually(t, "a renewal", func() bool { return lock.ValidUntil().After(granted.Add(longTTL * 9 / 10)) })
 	}
+	for _, err := range together(len(names), func(i int) error { _, err := r.TryAcquire(t.Context(), names[i]); return err }) {
+		isError(t, err, etcdlock.ErrHeld)
+	}
+	equal(t, "the number listed", len(listed(t, r)), len(names))
+	noError(t, errors.Join(together(len(locks), func(i int) error { return locks[i].Release(t.Context()) })...))
+	equal(t, "the failed renewals", r.Stats().RenewalFailures, 0)
 }
 
 // It is not parallel, so that the goroutines it counts are its own.

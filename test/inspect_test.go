@@ -103,7 +103,7 @@ func TestListStreamsManyRecordsInBoundedMemory(t *testing.T) {
 func TestListPrefixReadsOnlyTheNamesThatBeginWithIt(t *testing.T) {
 	t.Parallel()
 	var others atomic.Int32
-	r := newRigOn(t, shared, etcdlock.Config{ShareLeases: true}, onReply(func(_, reply any) {
+	r := newRigOn(t, shared, etcdlock.Config{}, onReply(func(_, reply any) {
 		if page, ok := reply.(*pb.RangeResponse); ok {
 			for _, kv := range page.Kvs {
 				if !strings.Contains(string(kv.Key), "/job/") {

@@ -43,27 +43,11 @@ func TestLocksThatCannotBeDetachedShareFourLeases(t *testing.T) {
 		leases[id] = true
 	}
 	equal(t, "the leases in the Stats", r.Stats().Leases, 7)
-
-	sharing := newRig(t, etcdlock.Config{TTL: longTTL, ShareLeases: true})
-	sharing.lockMany(50)
-	sharing.lock("x")
-	equal(t, "the leases with ShareLeases", sharing.Stats().Leases, 4)
-}
-
-func TestDetachIsInvalidWithShareLeases(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, etcdlock.Config{RenewEvery: 100 * time.Millisecond, ShareLeases: true})
-	lock := r.lock("x")
-	_, err := lock.Detach()
-	isInvalid(t, err, "ShareLeases")
-	r.awaitEvents(etcdlock.EventRenewed, len(r.reported(etcdlock.EventRenewed))+2)
-	noError(t, lock.Release(t.Context()))
-	equal(t, "the keys", len(r.stored()), 0)
 }
 
 func TestOneHolderOnSharedLeasesExcludesItself(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, etcdlock.Config{TTL: longTTL, ShareLeases: true})
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	r.lockMany(4)
 	for round := range 10 {
 		name, locks := fmt.Sprint(round), make([]*etcdlock.Lock, 12)
@@ -91,7 +75,7 @@ func TestRemovalOnASharedLeaseEndsOnlyTheLocksThatItTouches(t *testing.T) {
 	for finder, renewEvery := range map[string]time.Duration{"watch": 0, "renewal": 100 * time.Millisecond} {
 		t.Run("found by a "+finder, func(t *testing.T) {
 			t.Parallel()
-			r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: renewEvery, ShareLeases: true})
+			r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: renewEvery})
 			if finder == "renewal" {
 				noError(t, r.etcd.Watcher.Close())
 			}
@@ -125,7 +109,7 @@ func TestRemovalOnASharedLeaseEndsOnlyTheLocksThatItTouches(t *testing.T) {
 
 func TestLeasePastItsDeadlineLosesAllItsLocksAndIsNotRenewedAgain(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, etcdlock.Config{TTL: 3 * time.Second, ShareLeases: true})
+	r := newRig(t, etcdlock.Config{TTL: 3 * time.Second})
 	locks := r.lockMany(12)
 	r.dropKeepalives.Store(true)
 	for _, lock := range locks {

@@ -49,7 +49,7 @@ const (
 	soon    = 30 * time.Second // bounds a wait for something that must happen
 	longTTL = 5 * time.Minute  // for tests in which no lease may run out, or be renewed
 
-	attempts = 8                      // at something that a pause can spoil
+	attempts = 5                      // at something that a pause can spoil, of which most must succeed
 	notice   = 250 * time.Millisecond // in which a change in etcd is promised to show
 )
 
@@ -68,7 +68,7 @@ type rig struct {
 	dropKeepalives atomic.Bool
 
 	mu       sync.Mutex
-	requests []string // by method, with "Nested", "Read", "Probe" or "Raise" for those kinds of Txn
+	requests []string // by method, with "Nested", "Read" or "Probe" for those kinds of Txn
 	txns     []*pb.TxnRequest
 	events   []etcdlock.Event
 	leases   []clientv3.LeaseID
@@ -210,8 +210,6 @@ func (r *rig) unary(ctx context.Context, method string, req, reply any, cc *grpc
 			request = "Probe"
 		case first.GetRequestRange() != nil:
 			request = "Read"
-		case strings.Contains(string(first.GetRequestPut().GetKey()), "/leases/"):
-			request = "Raise"
 		}
 		r.mu.Lock()
 		r.txns = append(r.txns, txn)
@@ -362,23 +360,26 @@ func (r *rig) sentTxns() []*pb.TxnRequest {
 	return slices.Clone(r.txns)
 }
 
-// costs checks the unary requests of a call. A pause adds hedged ones, so one call that is exact will do.
+// costs checks the unary requests of a call. A pause adds hedged ones, so it is the median call that must be exact.
 func (r *rig) costs(want string, call func()) {
 	r.t.Helper()
-	var got []string
-	for range attempts {
+	mostly(r.t, func() error {
 		before := r.sent()
 		call()
-		r.mu.Lock()
-		got = slices.DeleteFunc(slices.Clone(r.requests[before:]), func(request string) bool {
-			return slices.Contains([]string{"Watch", "watching", "unwatched", "news", "progress", "LeaseKeepAlive", "keepalive"}, request)
-		})
-		r.mu.Unlock()
-		if strings.Join(got, " ") == want {
-			return
+		if got := r.unarySince(before); got != want {
+			return fmt.Errorf("the requests are %q; want %q", got, want)
 		}
-	}
-	r.t.Fatalf("the requests are %v; want %s", got, want)
+		return nil
+	})
+}
+
+// unarySince lists the unary requests that followed the first n of all.
+func (r *rig) unarySince(n int) string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return strings.Join(slices.DeleteFunc(slices.Clone(r.requests[n:]), func(request string) bool {
+		return slices.Contains([]string{"Watch", "watching", "unwatched", "news", "progress", "LeaseKeepAlive", "keepalive"}, request)
+	}), " ")
 }
 
 func (r *rig) reported(kind etcdlock.EventKind) []etcdlock.Event {
@@ -544,17 +545,29 @@ func eventually(t *testing.T, what string, condition func() bool) {
 	}
 }
 
-// promptly checks a promise that has a time in it. A busy machine can slow any attempt, but speeds none up, so one that
-// is within the limit will do.
-func promptly(t *testing.T, limit time.Duration, attempt func() time.Duration) {
+// mostly checks the median of some attempts, for a promise that a pause of this process can spoil. It stops as soon as
+// the median is known.
+func mostly(t *testing.T, attempt func() error) {
 	t.Helper()
-	var took []time.Duration
-	for began := time.Now(); len(took) < attempts || time.Since(began) < soon; {
-		if took = append(took, attempt()); slices.Min(took) <= limit {
-			return
+	var failures []error
+	for passed := 0; passed <= attempts/2; {
+		if err := attempt(); err == nil {
+			passed++
+		} else if failures = append(failures, err); len(failures) > attempts/2 {
+			t.Fatalf("most of %d attempts failed:\n%v", attempts, errors.Join(failures...))
 		}
 	}
-	t.Fatalf("it took %v; want at most %v", took, limit)
+}
+
+// promptly checks the median time of some attempts.
+func promptly(t *testing.T, limit time.Duration, attempt func() time.Duration) {
+	t.Helper()
+	mostly(t, func() error {
+		if took := attempt(); took > limit {
+			return fmt.Errorf("it took %v; want at most %v", took, limit)
+		}
+		return nil
+	})
 }
 
 func await(t *testing.T, what string, done <-chan struct{}) {

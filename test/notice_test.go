@@ -54,7 +54,7 @@ func TestErrAndTheWorksContextAreRightAtTheDeadline(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			r := newRig(t, etcdlock.Config{TTL: 3 * time.Second, ShareLeases: true})
+			r := newRig(t, etcdlock.Config{TTL: 3 * time.Second})
 			locks, j := r.lockMany(4), r.begin(byDo("x"))
 			lock := locks[slices.IndexFunc(locks, func(l *etcdlock.Lock) bool { return r.leaseOf(l.Grant().Name) == r.leaseOf("x") })]
 			r.dropKeepalives.Store(true)
@@ -188,7 +188,7 @@ func TestWatchesEndWithTheirLocksWaitsAndObservers(t *testing.T) {
 }
 
 func TestManyLocksShareAWatchAndAreStillTold(t *testing.T) {
-	r := newRig(t, etcdlock.Config{TTL: longTTL, ShareLeases: true})
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	locks := r.lockMany(200)
 	eventually(t, "a watch on a range", func() bool {
 		return slices.ContainsFunc(r.sentWatches(), func(w *pb.WatchCreateRequest) bool { return len(w.RangeEnd) > 0 })
@@ -261,7 +261,7 @@ func TestHolderOfManyNewLocksIsToldOfARemovalWithin250ms(t *testing.T) {
 	t.Parallel()
 	for _, n := range []int{1, 100, 300} {
 		promptly(t, notice, func() time.Duration {
-			r := newRig(t, etcdlock.Config{TTL: longTTL, ShareLeases: true})
+			r := newRig(t, etcdlock.Config{TTL: longTTL})
 			r.link.Delay(10 * time.Millisecond)
 			names, locks := numbered("n", n), make([]*etcdlock.Lock, n)
 			for _, err := range together(n, func(i int) (err error) {

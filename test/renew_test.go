@@ -189,7 +189,7 @@ func TestKeepaliveOfAFormerLeaderDoesNotCount(t *testing.T) {
 }
 
 func TestRemovalAmongManyRecordsOnALeaseIsFoundWithoutAWatch(t *testing.T) {
-	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: 500 * time.Millisecond, ShareLeases: true})
+	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: 500 * time.Millisecond})
 	noError(t, r.etcd.Watcher.Close())
 	locks := r.lockMany(600) // More on each lease than one request reads.
 	for _, lock := range locks[:20] {
