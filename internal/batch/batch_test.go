@@ -313,7 +313,7 @@ func TestOutageSplitsNoBatch(t *testing.T) {
 }
 
 func TestLowerLimitOnSizeIsLearntAndBelievedForAMinute(t *testing.T) {
-	for _, refusal := range []error{rpctypes.ErrTooManyOps, hedge.Permanent(&batch.TooSlow{Fits: 10})} {
+	for _, refusal := range []error{rpctypes.ErrTooManyOps, rpctypes.ErrRequestTooLarge} {
 		onFakeTime(t, func(t *testing.T, f *fixture) {
 			f.script = func(_ context.Context, _ int, queries []int) (time.Duration, error) {
 				if len(queries) > 16 {
@@ -321,9 +321,7 @@ func TestLowerLimitOnSizeIsLearntAndBelievedForAMinute(t *testing.T) {
 				}
 				return roundTrip, nil
 			}
-			if f.submit(100); !hedge.TooLarge(refusal) && time.Since(f.began) != 2*roundTrip {
-				t.Fatalf("took %v to find a size that it was told", time.Since(f.began))
-			}
+			f.submit(100)
 			time.Sleep(59 * time.Second)
 			began := time.Now()
 			if sizes := f.submit(96); slices.Max(sizes) > 16 || len(sizes) > 10 || time.Since(began) > 2*roundTrip {

@@ -55,8 +55,8 @@ func (l *lease) startSweep() {
 	}
 }
 
-// keepSweeping goes on until there is nothing left to do. Once the renewals have stopped it gives up at a failure, since
-// the keys go with the lease.
+// keepSweeping goes on until there is nothing left to do. It gives up at a failure once the lease is running out, or
+// either client has been closed, since the keys then go with the lease.
 func (l *lease) keepSweeping() {
 	m := l.manager
 	pauses := task.Backoff(10*time.Millisecond, min(l.renewEvery(), 3*time.Second))
@@ -86,7 +86,7 @@ func (l *lease) keepSweeping() {
 		if err == nil {
 			continue
 		}
-		if l.ctx.Err() != nil && !errors.Is(err, errChanged) {
+		if ending := l.term.Load().Over() || m.cfg.Life.Err() != nil || m.cfg.Store.Closed(); ending && !errors.Is(err, errChanged) {
 			break
 		}
 		for key, movedTo := range suspects {
@@ -94,7 +94,7 @@ func (l *lease) keepSweeping() {
 		}
 		if l.retired = l.retired || time.Since(l.sweptAt) > l.ttl; len(suspects) > 0 {
 			m.mu.Unlock()
-			task.Sleep(l.ctx, pauses.NextBackOff())
+			task.Sleep(m.cfg.Life, pauses.NextBackOff())
 			m.mu.Lock()
 		}
 	}

@@ -16,12 +16,13 @@ import (
 
 	"github.com/etcdlock/etcdlock/etcdtest"
 	"github.com/etcdlock/etcdlock/internal/batch"
+	"github.com/etcdlock/etcdlock/internal/hedge"
 	"github.com/etcdlock/etcdlock/internal/task"
 )
 
 // take is shaped like a grant: it has one compare more than keys.
 func take(value string, keys ...string) *Change {
-	ch := &Change{If: []clientv3.Cmp{HasRevision("guard", 0)}, Else: keys}
+	ch := &Change{If: []clientv3.Cmp{HasRevision("hint", 0)}, Else: keys}
 	for _, key := range keys {
 		ch.If, ch.Put = append(ch.If, HasRevision(key, 0)), append(ch.Put, Entry{key, value})
 	}
@@ -36,23 +37,23 @@ func TestRequestsOnEtcd(t *testing.T) {
 			t.Cleanup(tasks.Wait)
 			test(t, New(Config{
 				Etcd: cluster.NewClient(configure), ClusterID: id, HedgeDelay: time.Minute, ProbeKey: "probe", Life: t.Context(), Tasks: tasks,
+				Split: func(stored string) (string, string, bool) { return "", stored, true },
 			}))
 		})
 	}
 	plain := func(*clientv3.Config) {}
 	send := func(t *testing.T, s *Store, changes ...*Change) []Outcome {
 		t.Helper()
-		outcomes, err := s.sendChanges(t.Context(), changes)
+		outcomes, err := s.sendPuts(t.Context(), changes)
 		if err != nil {
 			t.Fatal(err)
 		}
 		return outcomes
 	}
 
-	run("one of two grants of a key in a batch wins, and one of two releases", 0, plain, func(t *testing.T, s *Store) {
-		out := send(t, s, take("first", "a"), take("second", "b", "a"), take("third", "b"))
-		if !out[0].Wrote || out[1].Wrote || !out[1].Skipped || !out[2].Wrote || s.Cluster.Revision() != out[0].Revision ||
-			string(out[1].Found[1].Value) != "first" || out[1].Found[1].ModRevision != out[0].Revision {
+	run("one of two releases of a grant in a batch wins", 0, plain, func(t *testing.T, s *Store) {
+		out := send(t, s, take("first", "a"), take("second", "b"))
+		if !out[0].Wrote || !out[1].Wrote || s.Cluster.Revision() != out[0].Revision {
 			t.Fatalf("the grants gave %+v", out)
 		}
 		release := &Change{If: []clientv3.Cmp{HasRevision("a", out[0].Revision)}, Delete: []string{"a"}, Else: []string{"a"}}
@@ -61,23 +62,19 @@ func TestRequestsOnEtcd(t *testing.T) {
 		}
 	})
 
-	run("a grant that was skipped for one that failed is sent again, and stays unknown", 0, plain, func(t *testing.T, s *Store) {
-		send(t, s, take("held", "held"))
-		attempts, inner := 0, s.puts.Send
-		s.puts.Send = func(ctx context.Context, changes []*Change) ([]Outcome, error) {
-			if attempts++; attempts == 1 {
-				return nil, rpctypes.ErrTimeout
-			} else if attempts > 2 {
-				return inner(ctx, changes)
-			}
-			out, err := inner(ctx, append([]*Change{take("other", "held", "free")}, changes...))
-			if err != nil {
-				return nil, err
-			}
-			return out[1:], nil
+	run("a batch that puts a key twice is rejected, and so is split", 0, plain, func(t *testing.T, s *Store) {
+		if _, err := s.sendPuts(t.Context(), []*Change{take("", "twice"), take("", "twice")}); !hedge.Rejected(err) {
+			t.Fatalf("got %v", err)
 		}
-		if out, unknown, err := s.Write(t.Context(), time.Now(), take("mine", "free")); !out.Wrote || !unknown || err != nil || attempts != 3 {
-			t.Fatalf("got %+v, %v, %v in %d attempts", out, unknown, err, attempts)
+	})
+
+	run("the write that is there for older servers to check is never made", 0, plain, func(t *testing.T, s *Store) {
+		send(t, s, take("held", "kept"))
+		stale := &Change{If: []clientv3.Cmp{HasRevision("kept", 1)}, Delete: []string{"kept"}, Else: []string{"kept"}}
+		send(t, s, take("rival", "kept"), take("", "other"))
+		send(t, s, stale, stale)
+		if reads, err := s.Read(t.Context(), "kept"); err != nil || reads[0].Found == nil || string(reads[0].Found.Value) != "held" {
+			t.Fatalf("got %+v: %v", reads, err)
 		}
 	})
 
@@ -105,22 +102,20 @@ func TestRequestsOnEtcd(t *testing.T) {
 		}
 	})
 
-	run("a lease has the chosen ID, and is made once", 0, plain, func(t *testing.T, s *Store) {
-		if ttl, err := s.GrantLease(t.Context(), 77, time.Hour); ttl != time.Hour || err != nil {
+	run("a lease shows its keys, and one that is unknown has no TTL", 0, plain, func(t *testing.T, s *Store) {
+		made, ttl, err := s.GrantLease(t.Context(), time.Hour)
+		if ttl != time.Hour || err != nil {
 			t.Fatalf("got %v: %v", ttl, err)
 		}
-		if _, err := s.GrantLease(t.Context(), 77, time.Hour); !errors.Is(err, rpctypes.ErrLeaseExist) {
-			t.Fatalf("a second grant gave %v", err)
-		}
 		ch := take("", "leased")
-		ch.Lease = 77
+		ch.Lease = made
 		send(t, s, ch)
-		for id, keys := range map[clientv3.LeaseID][]string{77: {"leased"}, 78: nil} {
-			state, err := s.Lease(t.Context(), id, clientv3.WithAttachedKeys())
-			if err != nil || state.Known != (id == 77) || !slices.Equal(state.Keys, keys) {
+		for id, keys := range map[clientv3.LeaseID][]string{made: {"leased"}, 78: nil} {
+			state, err := s.Lease(t.Context(), id, true)
+			if err != nil || (state.TTL > 0) != (id == made) || !slices.Equal(state.Keys, keys) {
 				t.Errorf("lease %d is %+v: %v", id, state, err)
 			}
-			if alive, err := s.KeepAliveOnce(t.Context(), id); err != nil || (alive.TTL > 0) != (id == 77) || alive.Term == 0 {
+			if alive, err := s.KeepAlive(t.Context(), id); err != nil || (alive.TTL > 0) != (id == made) || alive.Term == 0 {
 				t.Errorf("lease %d was renewed as %+v: %v", id, alive, err)
 			}
 		}
@@ -146,10 +141,12 @@ func TestRequestsOnEtcd(t *testing.T) {
 		_, _, errs["Write"] = s.Write(t.Context(), time.Now(), take("", "stray"))
 		_, errs["Read"] = s.Read(t.Context(), "stray")
 		_, _, errs["Page"] = s.Page(t.Context(), "stray", "straz")
-		_, errs["GrantLease"] = s.GrantLease(t.Context(), 99, time.Hour)
-		_, errs["Lease"] = s.Lease(t.Context(), 99)
-		_, errs["KeepAliveOnce"] = s.KeepAliveOnce(t.Context(), 99)
-		_, errs["Renew"] = s.Renew(t.Context(), 99, []string{"stray"}, func([]Read) { t.Error("its reads were handed over") })
+		_, _, errs["GrantLease"] = s.GrantLease(t.Context(), time.Hour)
+		_, errs["Lease"] = s.Lease(t.Context(), 99, false)
+		_, errs["KeepAlive"] = s.KeepAlive(t.Context(), 99)
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		_, errs["Renew"] = s.Renew(ctx, Renewal{Lease: 99, TTL: time.Hour, Failed: func(error) { cancel() }})
 		for call, err := range errs {
 			if !errors.Is(err, ErrWrongCluster) {
 				t.Errorf("%s gave %v", call, err)

@@ -41,17 +41,24 @@ type fixture struct {
 	progress int
 	creating time.Duration
 	failure  *clientv3.WatchResponse // if set, the first answer to each watch
-	heard    map[string][]string
+	heard    map[string]int
+	revision int64 // that a read finds
+	outage   error // of a read
+	keepsUp  bool  // a request for progress is answered
 }
 
 func onFakeTime(t *testing.T, test func(*testing.T, *fixture)) {
 	t.Helper()
 	faketime.Test(t, func(t *testing.T) {
 		life, end := context.WithCancel(context.Background())
-		f, tasks := &fixture{t: t, open: map[string]chan clientv3.WatchResponse{}, heard: map[string][]string{}}, new(task.Group)
+		f, tasks := &fixture{t: t, open: map[string]chan clientv3.WatchResponse{}, heard: map[string]int{}}, new(task.Group)
 		f.etcd = &clientv3.Client{Watcher: f}
 		f.hub = watch.NewHub(watch.Config{
 			Etcd: f.etcd, From: "from", End: "end", Quiet: quiet, Life: life, Tasks: tasks,
+			Revision: func(context.Context) (revision int64, err error) {
+				f.with(func() { revision, err = f.revision, f.outage })
+				return revision, err
+			},
 			Check: func(header *pb.ResponseHeader) error {
 				if header.ClusterId == strayCluster {
 					return rpctypes.ErrNoLeader
@@ -109,6 +116,12 @@ func (f *fixture) RequestProgress(ctx context.Context) error {
 		if f.progress++; fmt.Sprint(md) != fmt.Sprint(f.streams[len(f.streams)-1]) {
 			f.t.Errorf("progress was asked for on another stream: %v", md)
 		}
+		if f.keepsUp {
+			select {
+			case f.open[quiet] <- *withHeader(&clientv3.WatchResponse{}, "revision", int(f.revision)):
+			default:
+			}
+		}
 	})
 	return nil
 }
@@ -137,26 +150,26 @@ func (f *fixture) wantWatched(want ...string) {
 	}
 }
 
-// subscribe notes what is heard under the name key@after.
+// subscribe counts what is heard under the name key@after.
 func (f *fixture) subscribe(key string, after int64) (stop func()) {
 	defer synctest.Wait()
-	return f.hub.Subscribe(key, after, func(e watch.Event) {
-		name, what := fmt.Sprint(key, "@", after), fmt.Sprint("delete ", e.Revision)
-		if e.Gap {
-			what = "gap"
-		} else if e.Put != nil {
-			what = fmt.Sprint("put ", e.Revision)
-		}
-		f.with(func() { f.heard[name] = append(f.heard[name], what) })
-	})
+	return f.hub.Subscribe(key, after, f.counter(key, after))
 }
 
-func (f *fixture) wantHeard(name string, want ...string) {
-	f.t.Helper()
+func (f *fixture) counter(key string, after int64) func() {
+	return func() { f.with(func() { f.heard[fmt.Sprint(key, "@", after)]++ }) }
+}
+
+func (f *fixture) timesHeard(name string) (n int) {
 	synctest.Wait()
-	var got []string
-	if f.with(func() { got = slices.Clone(f.heard[name]) }); !slices.Equal(got, want) {
-		f.t.Fatalf("%s heard %q; want %q", name, got, want)
+	f.with(func() { n = f.heard[name] })
+	return n
+}
+
+func (f *fixture) wantHeard(name string, want int) {
+	f.t.Helper()
+	if got := f.timesHeard(name); got != want {
+		f.t.Fatalf("%s was told %d times; want %d", name, got, want)
 	}
 }
 
@@ -196,9 +209,9 @@ func TestClientWithFewKeysWatchesThoseAloneAndTellsEachSubscriberOfLaterChanges(
 		f.send("a", change(clientv3.EventTypePut, "a", 12))
 		stop()
 		f.send("a", change(clientv3.EventTypeDelete, "a", 13))
-		f.wantHeard("a@10", "delete 11", "put 12")
-		f.wantHeard("a@11", "put 12", "delete 13")
-		f.wantHeard("b@10")
+		f.wantHeard("a@10", 2)
+		f.wantHeard("a@11", 2)
+		f.wantHeard("b@10", 0)
 		stopB()
 		f.wantWatched("a", quiet)
 	})
@@ -207,16 +220,16 @@ func TestClientWithFewKeysWatchesThoseAloneAndTellsEachSubscriberOfLaterChanges(
 func TestSubscriberIsToldOfAGapExactlyWhenAChangeMayHaveGoneBy(t *testing.T) {
 	onFakeTime(t, func(_ *testing.T, f *fixture) {
 		f.subscribe("a", 9)
-		f.wantHeard("a@9", "gap")
+		f.wantHeard("a@9", 1)
 		f.send("a", change(clientv3.EventTypeDelete, "a", 12))
 		f.subscribe("a", 11)
 		f.subscribe("a", 12)
-		f.wantHeard("a@11", "gap")
-		f.wantHeard("a@12")
+		f.wantHeard("a@11", 1)
+		f.wantHeard("a@12", 0)
 
 		f.with(func() { f.failure = &clientv3.WatchResponse{Created: true} }) // A proxy leaves the revision out.
 		f.subscribe("b", 99)
-		f.wantHeard("b@99", "gap")
+		f.wantHeard("b@99", 1)
 	})
 }
 
@@ -234,8 +247,8 @@ func TestOver128KeysShareOneWatchUntilHalfHaveGone(t *testing.T) {
 		}
 		f.send(wide, change(clientv3.EventTypeDelete, "k999", 11))
 		f.send(wide, change(clientv3.EventTypeDelete, "another's", 12))
-		f.wantHeard("k128@9", "gap")
-		f.wantHeard("k999@9", "gap", "delete 11")
+		f.wantHeard("k128@9", 1)
+		f.wantHeard("k999@9", 2)
 
 		for _, stop := range stops[:1000-65] {
 			stop()
@@ -248,7 +261,7 @@ func TestOver128KeysShareOneWatchUntilHalfHaveGone(t *testing.T) {
 		if time.Sleep(3 * time.Second); len(f.watched()) != 65 || slices.Contains(f.watched(), wide) {
 			t.Fatalf("64 keys have the watches %v", f.watched())
 		}
-		f.wantHeard("k998@9", "gap", "gap") // The switch may have missed a change.
+		f.wantHeard("k998@9", 2) // The switch may have missed a change.
 	})
 }
 
@@ -263,8 +276,8 @@ func TestFailedStreamIsReplacedAtOnceAndItsSubscribersAreToldOfTheGap(t *testing
 				f.send("a", failure)
 				time.Sleep(20 * time.Millisecond)
 				f.wantWatched("a", "b", quiet)
-				f.wantHeard("a@9", "gap", "gap")
-				f.wantHeard("b@9", "gap", "gap")
+				f.wantHeard("a@9", 2)
+				f.wantHeard("b@9", 2)
 				f.with(func() {
 					if first := fmt.Sprint(f.streams[0]); first == fmt.Sprint(f.streams[len(f.streams)-1]) {
 						t.Errorf("both streams are %s, and so one to the etcd client", first)
@@ -355,4 +368,44 @@ func TestStreamRequiresALeaderUnlessItLogsIn(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestFollowersReadOnlyWhileTheWatchLagsOrEtcdFails(t *testing.T) {
+	for name, c := range map[string]struct {
+		keepsUp bool
+		step    int64
+		outage  error
+		told    bool
+	}{
+		"a busy etcd": {keepsUp: true, step: 1}, "a silent watch on a quiet etcd": {},
+		"a silent watch": {step: 1, told: true}, "an outage": {keepsUp: true, outage: rpctypes.ErrNoLeader, told: true},
+		"a rewound etcd": {keepsUp: true, step: -1, told: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onFakeTime(t, func(t *testing.T, f *fixture) {
+				f.revision, f.keepsUp, f.outage = 1000, c.keepsUp, c.outage
+				f.hub.Follow("a", 1000, f.counter("a", 1000))
+				f.subscribe("held", 1000)
+				for range 200 {
+					time.Sleep(100 * time.Millisecond)
+					f.with(func() { f.revision += c.step })
+				}
+				if n := f.timesHeard("a@1000"); c.told && (n < 14 || n > 45) || !c.told && n > 0 {
+					t.Errorf("it was told %d times in 20 s", n)
+				}
+				f.wantHeard("held@1000", 0)
+			})
+		})
+	}
+}
+
+func TestStreamThatLogsInIsKeptForTenMinutes(t *testing.T) {
+	onFakeTime(t, func(_ *testing.T, f *fixture) {
+		f.etcd.Username = "root"
+		f.subscribe("a", 10)()
+		time.Sleep(9 * time.Minute)
+		f.wantWatched(quiet)
+		time.Sleep(2 * time.Minute)
+		f.wantWatched()
+	})
 }
