@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"encoding/xml"
 	"errors"
 	"fmt"
@@ -18,8 +19,16 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
+// unlocked is a side that grants every name to everyone.
+const unlocked side = "unlocked"
+
 func TestMain(m *testing.M) {
 	holdIfChild()
+	newLocker[unlocked] = func(*client, context.Context) (locker, error) {
+		return func(context.Context, string, bool) (step, error) {
+			return func(ctx context.Context) error { return ctx.Err() }, nil
+		}, nil
+	}
 	goleak.VerifyTestMain(m)
 }
 
@@ -39,9 +48,11 @@ func TestEachPartRunsAndReports(t *testing.T) {
 		err     error
 		want    []string
 	}{
-		{"-rounds 1 -round 50ms -rows cycle1|refuse64same|hot2", nil, []string{"Raw put", "one name", "2 clients, Mutex"}},
-		{"-rounds 2 -round 50ms -rows again|transfer|slots8|far|busy2", nil, []string{
-			`again \| \d`, `Transfers, 64 callers, Mutex \| \d`, `8 clients, etcdlock \| \d`, "too short", "names, Mutex",
+		{"-rounds 1 -round 50ms -rows cycle1|cycle256|refuse64|hot2-1ms", nil, []string{
+			`cycle1. (\| [\d,.]+ ){4}`, `cycle256. (\| [\d,.]+ ){4}`, `refuse64. \| \d`, `hot2-1ms. \| \d+ \(\d`,
+		}},
+		{"-rounds 2 -round 50ms -rows transfer|slots|far|busy2", nil, []string{
+			`transfer. \| \d`, `slots. \| \d`, "too short", `busy2. \| \d`,
 		}},
 		{"hold -locks 20 -periods 1 -ttl 3s", nil, []string{`\| 20 \| 0 \|.* [1-9][\d.]* s \|\n`}},
 		{"hold -by do -locks 20 -periods 1 -ttl 3s", nil, []string{"by do", `\| 20 \| 0 \|`}},
@@ -63,16 +74,16 @@ func TestEachPartRunsAndReports(t *testing.T) {
 func TestOneRowCanBeProfiledAlone(t *testing.T) {
 	t.Parallel()
 	var out strings.Builder
-	profile := filepath.Join(t.TempDir(), "cpu")
-	args := append(strings.Fields("-rows hot2 -ours -rounds 2 -round 50ms -cpuprofile"), profile)
+	profile := filepath.Join(t.TempDir(), "client")
+	args := append(strings.Fields("-rows hot2-1ms -ours -rounds 2 -round 50ms -profile"), profile)
 	if err := run(t.Context(), args, &out, t.Output()); err != nil {
 		t.Fatal(err)
 	}
-	if got := out.String(); strings.Count(got, "clients, ") != 1 {
-		t.Errorf("want one side of one row, got:\n%s", got)
-	}
-	if data, err := os.ReadFile(profile); len(data) == 0 {
-		t.Errorf("no profile: %v", err)
+	wantMatches(t, out.String(), `hot2-1ms. \| [\d,]+ \|  \|`)
+	for _, kind := range []string{".cpu", ".allocs"} {
+		if data, err := os.ReadFile(profile + kind); len(data) == 0 {
+			t.Errorf("no %s profile: %v", kind, err)
+		}
 	}
 }
 
@@ -100,9 +111,9 @@ func TestALockThatExcludesNobodyIsCaught(t *testing.T) {
 	}
 	defer e.cluster.Close()
 	for name, work := range map[string]workload{
-		"hot": hot, "refusals": refusals(1), "transfers": transfers(2), "slots": slots, "busy": busyNames, "far": farRival,
+		"hot": hot(briefHold), "refusals": refusals, "transfers": transfers(2), "slots": slots, "busy": busyNames, "far": farRival,
 	} {
-		if _, err := e.measure(t.Context(), raw, work, 8, time.Minute); !errors.Is(err, errTwoHolders) {
+		if _, err := e.measure(t.Context(), unlocked, work, 8, time.Minute); !errors.Is(err, errTwoHolders) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}
@@ -116,26 +127,27 @@ func TestTheTableAddsUp(t *testing.T) {
 	}
 	outcomes := map[side]series{
 		ours: {
-			{seconds: 1, steps: []int{100, 900}, handovers: 200, entries: 3000, latencies: latencies[:150]},
-			{seconds: 1, steps: []int{4000, 4000}, handovers: 4300, entries: 30000, waits: latencies},
-			{seconds: 2, steps: []int{1900, 4100}, handovers: 3000, entries: 12000, latencies: latencies[150:]},
+			{seconds: 1, calls: 1000, handovers: 200, entries: 3000, latencies: latencies[:150]},
+			{seconds: 1, calls: 8000, handovers: 4300, entries: 30000, waits: latencies},
+			{seconds: 2, calls: 6000, handovers: 3000, entries: 12000, latencies: latencies[150:]},
 		},
-		mutex: {{seconds: 1, steps: []int{400, 400}, handovers: 750}, {seconds: 1, steps: []int{600, 600}, handovers: 750}},
+		mutex: {{seconds: 1, calls: 800, handovers: 750, waits: latencies[130:]}, {seconds: 1, calls: 1200, handovers: 750}},
+		bare:  {{seconds: 1, calls: 5000}},
 	}
+	const ms = time.Millisecond
 	rows := []row{
-		{title: "a<b", goal: 4, outcomes: outcomes},
-		{title: "job", section: jobSection, goal: 3, entriesGoal: 2, outcomes: outcomes},
-		{title: "hot", section: hotSection, shareGoal: 0.5, entriesGoal: 3, outcomes: outcomes},
-		{title: "wait", section: waitSection, waitGoal: 199 * time.Millisecond, outcomes: outcomes},
+		{id: "rate", ratioGoal: 4, outcomes: outcomes},
+		{id: "hot", section: hotSection, ratioGoal: 2.5, waitGoal: ms, waitFactor: 3, entriesGoal: 2, outcomes: outcomes},
+		{id: "wait", section: waitSection, waitGoal: 199 * ms, outcomes: outcomes},
+		{id: "long", section: waitSection, waitGoal: 1500 * ms, outcomes: outcomes},
 	}
 	var out strings.Builder
 	report(&env{out: &out}, rows)
 	wantMatches(t, out.String(), pluck([]string{
-		"| 3,000 (1,000–8,000) | 1,000 (800–1,200) | 100.00 / 198.00 |",
-		"| 3.00 | 4 | **missed** |",
-		"| 3.0 | 3.00 | ratio 3, met; 2 entries, **missed** |",
-		"| hot, etcdlock | 1,875 | 200 | 3,750 | 3.00 | 3.0 | 6.0 | 0.20 | 3 entries, met; share 0.5, **missed** |",
-		"| wait, etcdlock | 4.0 s | 200 | 100 | 200 | 199ms, **missed** |",
+		"| 3,000 (1,000–8,000) | 1,000 (800–1,200) | 3.00 | 5.00 | 100.00 / 198.00 (0.00 / 0.00) | 3.00 (0.00) | ratio 4, **missed** |",
+		"| 1,875 (750) | 2.50 | 200 (70) | 3.0 (0.0) | ratio 2.5, met; wait 210ms, met; 2 entries, **missed** |",
+		"| 200 (70) | 100 (35) | 200 (70) | wait 199ms, **missed** |",
+		"| wait 1.5s, too short to tell |",
 	}, regexp.QuoteMeta)...)
 }
 

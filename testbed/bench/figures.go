@@ -53,11 +53,6 @@ func sum(values []int) (total int) {
 	return total
 }
 
-// leastShare is the smallest count as a fraction of an even share.
-func leastShare(counts []int) float64 {
-	return float64(slices.Min(counts)*len(counts)) / float64(max(sum(counts), 1))
-}
-
 func (e *env) printf(format string, args ...any) { fmt.Fprintf(e.out, format, args...) }
 
 func (e *env) header(cells ...string) {

@@ -72,10 +72,8 @@ func (f *fleet) allRows() []fleetRow {
 		{"pause15-acquire", pause15, byAcquire, []requirement{normalInTime}},
 		{"pause15-do", pause15, byDo, []requirement{normalInTime}},
 		{"peak-do", peak, byDo, recovers},
-		{"peak-share", peak, byShare, recovers},
 		{"peak-acquire", peak, byAcquire, []requirement{noLockLost}},
 		{"death-do", death, byDo, freed},
-		{"death-share", death, byShare, freed},
 	}
 	for _, death.dying = range f.detachable {
 		rows = append(rows, fleetRow{"death-acquire", death, byAcquire, unharmed})

@@ -51,7 +51,7 @@ type hold struct {
 
 func (h *hold) flags(fs *flag.FlagSet, _ *settings) {
 	h.counts, h.Way = counts{1000, 10000}, byAcquire
-	fs.Var(&h.Way, "by", "the `way` to take them: acquire, share (with ShareLeases), do or mutex")
+	fs.Var(&h.Way, "by", "the `way` to take them: acquire, do or mutex")
 	fs.Var(&h.counts, "locks", "`list` of how many locks to hold")
 	fs.IntVar(&h.Periods, "periods", 8, "renewal periods to measure")
 	fs.DurationVar(&h.TTL, "ttl", 10*time.Second, "the locks' TTL")

@@ -10,12 +10,14 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"flag"
 	"fmt"
 	"io"
 	"os"
+	"runtime"
 	"runtime/pprof"
 	"strconv"
 	"strings"
@@ -68,7 +70,7 @@ func run(ctx context.Context, args []string, out, log io.Writer) error {
 		fs.StringVar(&e.version, "etcd", string(cluster.V37), fmt.Sprint("etcd `version`, one of ", cluster.Versions()))
 		fs.IntVar(&e.members, "members", e.members, "etcd members, 1 or 3")
 	}
-	fs.StringVar(&e.profile, "cpuprofile", "", "write the client's CPU profile to `file` (hold and fleet append the row)")
+	fs.StringVar(&e.profile, "profile", "", "write the client's profiles to `name`.cpu and name.allocs (hold and fleet add the row)")
 	if err := fs.Parse(args); err != nil {
 		return err
 	}
@@ -119,18 +121,19 @@ func (c *counts) Set(list string) error {
 	return nil
 }
 
-// profiled runs f under a CPU profile, unless path is empty.
-func profiled(path string, f func() error) error {
-	if path == "" {
+// profiled runs f, and writes profiles of CPU and allocations unless name is empty. The allocations are those of the
+// whole process so far.
+func profiled(name string, f func() error) error {
+	if name == "" {
 		return f()
 	}
-	file, err := os.Create(path)
-	if err != nil {
+	var cpu, allocs bytes.Buffer
+	if err := pprof.StartCPUProfile(&cpu); err != nil {
 		return err
 	}
-	if err = pprof.StartCPUProfile(file); err == nil {
-		err = f()
-		pprof.StopCPUProfile()
-	}
-	return errors.Join(err, file.Close())
+	err := f()
+	pprof.StopCPUProfile()
+	runtime.GC() // The profile of allocations is as of the last collection.
+	err = errors.Join(err, pprof.Lookup("allocs").WriteTo(&allocs, 0))
+	return errors.Join(err, os.WriteFile(name+".cpu", cpu.Bytes(), 0o644), os.WriteFile(name+".allocs", allocs.Bytes(), 0o644))
 }

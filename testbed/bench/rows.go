@@ -1,65 +1,64 @@
 package main
 
-import (
-	"cmp"
-	"fmt"
-	"slices"
-	"time"
-)
+import "time"
 
 // A section is one table of the report.
 type section int
 
 const (
 	rateSection section = iota
-	againSection
-	jobSection
 	hotSection
 	waitSection
 )
 
 // A row is one comparison, with its outcomes so far. A goal of zero is none.
 type row struct {
-	id, title string
-	section   section
-	work      workload
-	n         int
-	beside    side // Mutex by default
-	once      int  // if set, it is played in the first round alone, for as long as this many rounds
+	id      string
+	section section
+	work    workload
+	bare    workload // the same work with no library, if that is measured
+	n       int
+	once    int // if set, it is played in the first round alone, for as long as this many rounds
 
-	goal        float64       // our rate over the other side's
-	shareGoal   float64       // the least client's fraction of an even share
-	entriesGoal float64       // the most raft entries for a step
+	ratioGoal   float64       // our rate over Mutex's
+	entriesGoal float64       // the most raft entries for a call
 	waitGoal    time.Duration // the worst wait
+	waitFactor  int           // raises waitGoal to this many times Mutex's worst wait
 
 	outcomes map[side]series
 }
 
 func allRows() []row {
+	const ms, s = time.Millisecond, time.Second
 	return []row{
-		{id: "cycle1", title: "Acquire + release, 1 caller", work: cycles, n: 1, goal: 0.95},
-		{id: "cycle64", title: "Acquire + release, 64 callers", work: cycles, n: 64, goal: 2.5},
-		{id: "cycle256", title: "Acquire + release, 256 callers", work: cycles, n: 256, goal: 3},
-		{id: "refuse1", title: "Refusals, 1 caller", work: refusals(1), n: 1, goal: 1.6},
-		{id: "refuse64", title: "Refusals, 64 callers", work: refusals(64), n: 64, goal: 3.5},
-		{id: "refuse64same", title: "Refusals, 64 callers on one name", work: refusals(1), n: 64, once: 1},
-		{id: "again", title: "One name again and again", section: againSection, work: cycles, n: 1, beside: try, goal: 1 / 1.05},
-		{id: "transfer", title: "Transfers, 64 callers", section: jobSection, work: transfers(10_000), n: 64, goal: 2},
-		{id: "slots1", title: "3 slots, 1 client", section: jobSection, work: slots, n: 1, once: 1, entriesGoal: 3},
-		{id: "slots8", title: "3 slots, 8 clients", section: jobSection, work: slots, n: 8, once: 2},
-		{id: "hot2", title: "2 clients", section: hotSection, work: hot, n: 2, goal: 10},
-		{id: "hot8", title: "8 clients", section: hotSection, work: hot, n: 8, goal: 3, shareGoal: 0.5},
-		{id: "hot32", title: "32 clients", section: hotSection, work: hot, n: 32, goal: 1},
-		{id: "hot200", title: "200 clients", section: hotSection, work: hot, n: 200, once: 3, goal: 1, entriesGoal: 20},
-		{id: "far", title: "A rival 40 ms away", section: waitSection, work: farRival, once: 4, waitGoal: 5 * time.Second},
-		{id: "busy2", title: "All of 2 busy names", section: waitSection, work: busyNames, n: 2, once: 1},
-		{id: "busy8", title: "All of 8 busy names", section: waitSection, work: busyNames, n: 8, once: 3},
+		{id: "cycle1", work: cycles, bare: bareCycles, n: 1, ratioGoal: 0.9},
+		{id: "cycle64", work: cycles, bare: bareCycles, n: 64, ratioGoal: 2.2},
+		{id: "cycle256", work: cycles, bare: bareCycles, n: 256, ratioGoal: 2.7},
+		{id: "refuse1", work: refusals, n: 1, ratioGoal: 1.6},
+		{id: "refuse64", work: refusals, n: 64, ratioGoal: 3.5},
+		{id: "transfer", work: transfers(10_000), n: 64, ratioGoal: 2},
+		{id: "slots", work: slots, n: 8, once: 2},
+		{id: "hot2-1ms", section: hotSection, work: hot(ms), n: 2, ratioGoal: 4, waitGoal: 250 * ms},
+		{id: "hot8-1ms", section: hotSection, work: hot(ms), n: 8, ratioGoal: 2, waitGoal: 500 * ms},
+		{id: "hot32-1ms", section: hotSection, work: hot(ms), n: 32, ratioGoal: 0.8, waitGoal: s, waitFactor: 3},
+		{id: "hot200-1ms", section: hotSection, work: hot(ms), n: 200, once: 3, ratioGoal: 0.8, waitGoal: s, waitFactor: 3, entriesGoal: 8},
+		{id: "hot2-20ms", section: hotSection, work: hot(20 * ms), n: 2, once: 1, waitGoal: 250 * ms},
+		{id: "hot8-20ms", section: hotSection, work: hot(20 * ms), n: 8, once: 1, waitGoal: 500 * ms},
+		{id: "hot32-20ms", section: hotSection, work: hot(20 * ms), n: 32, once: 2, waitGoal: s, waitFactor: 3},
+		{id: "hot200-20ms", section: hotSection, work: hot(20 * ms), n: 200, once: 6, waitGoal: s, waitFactor: 3, entriesGoal: 8},
+		{id: "far", section: waitSection, work: farRival, once: 2, waitGoal: 3 * s},
+		{id: "busy2", section: waitSection, work: busyNames, n: 2, once: 1},
+		{id: "busy8", section: waitSection, work: busyNames, n: 8, once: 2},
 	}
 }
 
-func (r row) other() side { return cmp.Or(r.beside, mutex) }
-
-func (r row) ratio() float64 { return r.outcomes[ours].rate() / r.outcomes[r.other()].rate() }
+// ratio is a side's rate as a multiple of Mutex's. For a hot name only hand-overs count.
+func (r row) ratio(s side) float64 {
+	if r.section == hotSection {
+		return r.outcomes[s].total().handoverRate() / r.outcomes[mutex].total().handoverRate()
+	}
+	return r.outcomes[s].rate() / r.outcomes[mutex].rate()
+}
 
 // A series is one side's outcomes in one row, by round.
 type series []outcome
@@ -67,12 +66,9 @@ type series []outcome
 func (s series) rate() float64 { return median(pluck(s, outcome.rate)) }
 
 // total treats all rounds as one.
-func (s series) total() outcome {
-	total := outcome{steps: make([]int, len(s[0].steps))}
+func (s series) total() (total outcome) {
 	for _, o := range s {
-		for i, n := range o.steps {
-			total.steps[i] += n
-		}
+		total.calls += o.calls
 		total.seconds += o.seconds
 		total.latencies = append(total.latencies, o.latencies...)
 		total.waits = append(total.waits, o.waits...)
@@ -80,19 +76,4 @@ func (s series) total() outcome {
 		total.entries += o.entries
 	}
 	return total
-}
-
-func (s series) rateCell() string {
-	if len(s) == 0 {
-		return ""
-	}
-	rates := pluck(s, outcome.rate)
-	return fmt.Sprintf("%s (%s–%s)", whole(s.rate()), whole(slices.Min(rates)), whole(slices.Max(rates)))
-}
-
-func (s series) latencyCell() string {
-	if len(s) == 0 {
-		return ""
-	}
-	return medianAndP99(s.total().latencies)
 }

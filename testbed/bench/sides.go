@@ -19,8 +19,7 @@ type side string
 const (
 	ours  side = "etcdlock"
 	mutex side = "Mutex"
-	raw   side = "raw"
-	try   side = "TryAcquire" // etcdlock, which never waits
+	bare  side = "bare" // batched transactions, with no library
 )
 
 // step is one call, or one series of calls, to be timed.
@@ -32,8 +31,7 @@ type locker func(ctx context.Context, name string, wait bool) (release step, err
 // A client is one side's user of etcd, on a connection of its own.
 type client struct {
 	etcd  *clientv3.Client
-	locks *etcdlock.Client // on our sides only
-	side  side
+	locks *etcdlock.Client // on our side only
 }
 
 func connect(cfg clientv3.Config, s side) (*client, error) {
@@ -41,8 +39,8 @@ func connect(cfg clientv3.Config, s side) (*client, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &client{etcd: etcd, side: s}
-	if s == ours || s == try {
+	c := &client{etcd: etcd}
+	if s == ours {
 		if c.locks, err = etcdlock.New(etcd, etcdlock.Config{}); err != nil {
 			etcd.Close()
 			return nil, err
@@ -59,17 +57,14 @@ func (c *client) close() {
 	c.etcd.Close()
 }
 
-// locker returns a new contender. For Mutex that is a session, since two users of one session would share a key and
-// not exclude each other. Ours all share the one Client.
-func (c *client) locker(ctx context.Context) (locker, error) {
-	switch c.side {
-	case ours:
-		return c.lock, nil
-	case try:
-		return func(ctx context.Context, name string, _ bool) (step, error) { return c.lock(ctx, name, false) }, nil
-	case raw:
-		return c.put, nil
-	}
+// newLocker has each side's way to make a contender. Ours all share the one Client.
+var newLocker = map[side]func(*client, context.Context) (locker, error){
+	ours:  func(c *client, _ context.Context) (locker, error) { return c.lock, nil },
+	mutex: (*client).newSession,
+}
+
+// newSession makes a contender for Mutex. Two users of one session would share a key, and not exclude each other.
+func (c *client) newSession(ctx context.Context) (locker, error) {
 	lease, err := c.etcd.Grant(ctx, 60) // NewSession's default, but with a context that ends
 	if err != nil {
 		return nil, err
@@ -100,15 +95,6 @@ func (c *client) lock(ctx context.Context, name string, wait bool) (step, error)
 	return l.Release, nil
 }
 
-// put is no lock, but the two writes that any lock needs.
-func (c *client) put(ctx context.Context, name string, _ bool) (step, error) {
-	_, err := c.etcd.Put(ctx, "/raw/"+name, "")
-	return func(ctx context.Context) error {
-		_, err := c.etcd.Delete(ctx, "/raw/"+name)
-		return err
-	}, err
-}
-
 func (lock locker) cycle(ctx context.Context, name string) error {
 	release, err := lock(ctx, name, true)
 	if err != nil {
@@ -120,7 +106,7 @@ func (lock locker) cycle(ctx context.Context, name string) error {
 // A contender does whole jobs: with DoAll and DoAny on our side, and on the others as a user of single locks would.
 type contender struct {
 	lock  locker
-	locks *etcdlock.Client // on our sides only
+	locks *etcdlock.Client // on our side only
 }
 
 // withAll runs work under all the names. Nested locks are taken in sorted order, so that they cannot deadlock.

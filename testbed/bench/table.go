@@ -56,15 +56,18 @@ func (t *table) play(ctx context.Context, e *env, rows []row) error {
 			if r.once > 0 && round > 0 {
 				continue
 			}
-			sides := []side{ours, r.other()}
+			sides := []side{ours, mutex}
 			if t.oursOnly {
 				sides = sides[:1]
-			} else if r.id == "cycle1" {
-				sides = append(sides, raw)
+			} else if r.bare != nil {
+				sides = append(sides, bare)
 			}
 			for j := range sides {
-				s := sides[(round+i+j)%len(sides)]
-				o, err := e.measure(ctx, s, r.work, r.n, time.Duration(max(r.once, 1))*t.round)
+				s, work := sides[(round+i+j)%len(sides)], r.work
+				if s == bare {
+					work = r.bare
+				}
+				o, err := e.measure(ctx, s, work, r.n, time.Duration(max(r.once, 1))*t.round)
 				if err != nil {
 					return fmt.Errorf("%s, %s: %w", r.id, s, err)
 				}

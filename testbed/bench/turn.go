@@ -20,6 +20,8 @@ type turn struct {
 	side    side
 	clients []*client
 
+	callsPerStep int // 1, unless a step is a whole batch
+
 	timing, over atomic.Bool // the window
 	handovers    atomic.Int64
 	occupied     sync.Map // by name
@@ -34,23 +36,23 @@ type workload func(ctx context.Context, t *turn, n int) ([]step, error)
 // An outcome is what happened in a turn's window.
 type outcome struct {
 	seconds   float64
-	steps     []int // by caller
+	calls     int
 	latencies []time.Duration
 	waits     []time.Duration // for a grant, where the workload records them
 	handovers float64         // grants to another client than the one before
 	entries   float64         // in etcd's raft log
 }
 
-func (o outcome) rate() float64 { return float64(sum(o.steps)) / o.seconds }
+func (o outcome) rate() float64 { return float64(o.calls) / o.seconds }
 
 func (o outcome) handoverRate() float64 { return o.handovers / o.seconds }
 
-func (o outcome) entriesPerStep() float64 { return o.entries / float64(sum(o.steps)) }
+func (o outcome) entriesPerCall() float64 { return o.entries / float64(o.calls) }
 
 func (e *env) measure(ctx context.Context, s side, work workload, n int, window time.Duration) (outcome, error) {
 	ctx, cancel := context.WithTimeout(ctx, 2*window+patience)
 	defer cancel()
-	t := &turn{env: e, side: s}
+	t := &turn{env: e, side: s, callsPerStep: 1}
 	var o outcome
 	steps, err := work(ctx, t, n)
 	if err == nil {
@@ -66,7 +68,8 @@ func (e *env) measure(ctx context.Context, s side, work workload, n int, window 
 }
 
 func (t *turn) play(ctx context.Context, steps []step, window time.Duration) (outcome, error) {
-	o := outcome{steps: make([]int, len(steps))}
+	var o outcome
+	done := make([]int, len(steps))
 	latencies := make([][]time.Duration, len(steps))
 	group, ctx := errgroup.WithContext(ctx)
 	for i, step := range steps {
@@ -78,7 +81,7 @@ func (t *turn) play(ctx context.Context, steps []step, window time.Duration) (ou
 				}
 				// A step that outlasts the window adds to the latencies alone, so that a starved caller shows there.
 				if t.timing.Load() {
-					o.steps[i]++
+					done[i] += t.callsPerStep
 				} else if !t.over.Load() {
 					continue
 				}
@@ -107,6 +110,7 @@ func (t *turn) play(ctx context.Context, steps []step, window time.Duration) (ou
 		return err
 	})
 	err := group.Wait()
+	o.calls = sum(done)
 	o.latencies, o.waits, o.handovers = slices.Concat(latencies...), t.waits, float64(t.handovers.Load())
 	return o, err
 }
@@ -117,17 +121,25 @@ func (t *turn) connect(ctx context.Context, n int) ([]contender, error) {
 }
 
 func (t *turn) connectTo(ctx context.Context, cfg clientv3.Config, n int) ([]contender, error) {
-	c, err := connect(cfg, t.side)
+	c, err := t.dial(cfg)
 	if err != nil {
 		return nil, err
 	}
-	t.clients = append(t.clients, c)
 	contenders := make([]contender, n)
 	return contenders, inParallel(ctx, n, n, func(ctx context.Context, i int) (err error) {
 		contenders[i].locks = c.locks
-		contenders[i].lock, err = c.locker(ctx)
+		contenders[i].lock, err = newLocker[t.side](c, ctx)
 		return err
 	})
+}
+
+// dial returns a client that is closed at the end of the turn.
+func (t *turn) dial(cfg clientv3.Config) (*client, error) {
+	c, err := connect(cfg, t.side)
+	if err == nil {
+		t.clients = append(t.clients, c)
+	}
+	return c, err
 }
 
 var errTwoHolders = errors.New("two holders at once")

@@ -19,16 +19,15 @@ import (
 type way string
 
 const (
-	byAcquire way = "acquire" // detachable: a lease for each lock
+	byAcquire way = "acquire"
 	byDo      way = "do"
-	byShare   way = "share" // Acquire, with Config.ShareLeases
 	byMutex   way = "mutex" // on one session
 )
 
 func (w *way) String() string { return string(*w) }
 
 func (w *way) Set(name string) error {
-	ways := []way{byAcquire, byDo, byShare, byMutex}
+	ways := []way{byAcquire, byDo, byMutex}
 	if *w = way(name); !slices.Contains(ways, *w) {
 		return fmt.Errorf("want one of %v", ways)
 	}
@@ -54,7 +53,6 @@ type node struct {
 
 // newNode returns once it is connected. Of cfg, Mutex uses Prefix and TTL.
 func newNode(ctx context.Context, conn clientv3.Config, w way, cfg etcdlock.Config) (*node, error) {
-	cfg.ShareLeases = w == byShare
 	etcd, err := clientv3.New(conn)
 	if err != nil {
 		return nil, err

@@ -30,37 +30,35 @@ func cycles(ctx context.Context, t *turn, n int) ([]step, error) {
 	return steps, err
 }
 
-// refusals spreads the callers of one client over some names that another client holds.
-func refusals(names int) workload {
-	return func(ctx context.Context, t *turn, n int) ([]step, error) {
-		holder, err := t.connect(ctx, 1)
-		if err != nil {
-			return nil, err
-		}
-		err = inParallel(ctx, names, names, func(ctx context.Context, i int) error {
-			_, err := holder[0].lock(ctx, lockName(i), false)
-			return err
-		})
-		if err != nil {
-			return nil, err
-		}
-		contenders, err := t.connect(ctx, (n+names-1)/names) // only callers of one name need to be separate contenders
-		steps := make([]step, n)
-		for i := range steps {
-			name := lockName(i % names)
-			steps[i] = func(ctx context.Context) error {
-				_, err := contenders[i/names].lock(ctx, name, false)
-				switch {
-				case err == nil:
-					return fmt.Errorf("%s: %w", name, errTwoHolders)
-				case errors.Is(err, etcdlock.ErrHeld):
-					return nil
-				}
-				return err
-			}
-		}
-		return steps, err
+// refusals has each caller of one client try a name of its own, which another client holds.
+func refusals(ctx context.Context, t *turn, n int) ([]step, error) {
+	holder, err := t.connect(ctx, 1)
+	if err != nil {
+		return nil, err
 	}
+	err = inParallel(ctx, n, n, func(ctx context.Context, i int) error {
+		_, err := holder[0].lock(ctx, lockName(i), false)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	rival, err := t.connect(ctx, 1)
+	steps := make([]step, n)
+	for i := range steps {
+		name := lockName(i)
+		steps[i] = func(ctx context.Context) error {
+			_, err := rival[0].lock(ctx, name, false)
+			switch {
+			case err == nil:
+				return fmt.Errorf("%s: %w", name, errTwoHolders)
+			case errors.Is(err, etcdlock.ErrHeld):
+				return nil
+			}
+			return err
+		}
+	}
+	return steps, err
 }
 
 // transfers has the callers of one client each lock two accounts at random.
@@ -108,18 +106,20 @@ func (lock locker) with(ctx context.Context, name string, work func() error) err
 }
 
 // hot has n clients each hold the same lock, and ask for it again at once.
-func hot(ctx context.Context, t *turn, n int) ([]step, error) {
-	var last atomic.Int64
-	return clientsOf(ctx, t, n, func(ctx context.Context, i int, c contender) error {
-		asked := time.Now()
-		return c.lock.with(ctx, "hot", func() error {
-			t.granted(asked)
-			if last.Swap(int64(i)) != int64(i) && t.timing.Load() {
-				t.handovers.Add(1)
-			}
-			return t.occupy(briefHold, "hot")
+func hot(hold time.Duration) workload {
+	return func(ctx context.Context, t *turn, n int) ([]step, error) {
+		var last atomic.Int64
+		return clientsOf(ctx, t, n, func(ctx context.Context, i int, c contender) error {
+			asked := time.Now()
+			return c.lock.with(ctx, "hot", func() error {
+				t.granted(asked)
+				if last.Swap(int64(i)) != int64(i) && t.timing.Load() {
+					t.handovers.Add(1)
+				}
+				return t.occupy(hold, "hot")
+			})
 		})
-	})
+	}
 }
 
 // farRival has one client take a lock again and again, and records the waits of another that is further from etcd.
