@@ -31,26 +31,34 @@ func TestConnectReplacesASilentConnectionForNewLocks(t *testing.T) {
 	})
 }
 
-func TestRefusingEndpointIsDialledAboutOnceASecond(t *testing.T) {
-	t.Parallel()
-	inTurnOn(t, newestServer, cluster.Config{Members: 1}, func(b *bed) {
-		var w wire
-		locks := b.locksOn(b.reconnectingTo(w.attach(b.config())), etcdlock.Config{TTL: time.Minute, RenewEvery: time.Second})
-		held := b.acquire(locks, "held")
+// A waiter has only the connection that Connect set up. A holder also dials for its renewals, and more often, since it
+// has to find etcd before its deadline.
+func TestRefusingEndpointIsDialledAtABoundedRate(t *testing.T) {
+	on(t, newestServer, cluster.Config{Members: 1}, func(b *bed) {
+		var holderWire, waiterWire wire
+		cfg := etcdlock.Config{TTL: time.Minute, RenewEvery: time.Second}
+		held := b.acquire(b.locksOn(b.reconnectingTo(holderWire.attach(b.config())), cfg), "held")
+		waiter := b.locksOn(b.reconnectingTo(waiterWire.attach(b.config())), cfg)
 		b.killAll()
 		waited := make(chan error, 1)
 		go func() {
-			waited <- locks.Do(b.ctx, "wanted", func(context.Context, etcdlock.Token) error { return nil })
+			waited <- waiter.Do(b.ctx, "wanted", func(context.Context, etcdlock.Token) error { return nil })
 		}()
 
 		time.Sleep(2 * time.Second) // The backoff grows to its limit.
-		began, before := time.Now(), w.dials.Load()
+		began := time.Now()
+		holderWire.dials.Store(0)
+		waiterWire.dials.Store(0)
 		time.Sleep(8 * time.Second)
-		dials, took := w.dials.Load()-before, time.Since(began)
-		b.report("Endpoint refuses a holder and a waiter: dials", "%d in %s", dials, seconds(took))
-		if most := int64(took/(800*time.Millisecond)) + 2; dials == 0 || dials > most { // The jitter is a fifth.
-			b.Errorf("%d dials in %v, want 1 to %d", dials, took, most)
+		wantDials := func(who string, w *wire, every time.Duration) {
+			dials, took := w.dials.Load(), time.Since(began)
+			b.report("Endpoint refuses "+who+": dials", "%d in %s", dials, seconds(took))
+			if most := int64(took/every) + 2; dials == 0 || dials > most {
+				b.Errorf("%s made %d dials in %v, want 1 to %d", who, dials, took, most)
+			}
 		}
+		wantDials("a waiter", &waiterWire, 800*time.Millisecond) // The jitter is a fifth.
+		wantDials("a holder", &holderWire, 100*time.Millisecond)
 		b.restartAll()
 		b.must(<-waited)
 		b.release(held)

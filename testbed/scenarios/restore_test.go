@@ -151,9 +151,8 @@ func TestEmptyEtcdGivesErrRewound(t *testing.T) {
 			b.awaitLoss(lock)
 		}
 
-		// Three clusters of one member each: no majority of the endpoints has any one ID.
 		b.must(together(3, func(i int) error { return b.cluster.Stray(b.ctx, i) }))
-		refused("new cluster IDs", learning, etcdlock.ErrWrongCluster)
+		refused("new cluster IDs", learning, etcdlock.ErrRewound)
 		refused("new cluster IDs, with ClusterID", pinned, etcdlock.ErrWrongCluster)
 	})
 }
