@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"time"
 
 	"github.com/spf13/pflag"
 
@@ -31,19 +30,20 @@ func acquireCommand(s *settings, flags *pflag.FlagSet) runner {
 			if err != nil {
 				return err
 			}
-			defer lock.Release(ctx) //nolint:errcheck // only for a token that was not handed over; the lease backs it up
-			// After a wait, the grant may be on the lease of an earlier attempt, and the script counts on a whole one.
-			if _, err := client.Renew(ctx, lock.Grant()); err != nil {
+			// Detach makes a new grant with a whole lease, so the token is read only afterwards. After a failure nobody
+			// has a token, so the lock is released; if that fails too, the lease ends it.
+			if _, err := lock.Detach(); err != nil {
+				_ = lock.Release(ctx)
 				return err
 			}
 			if _, err := fmt.Println(lock.Token()); err != nil {
+				_ = client.Release(context.WithoutCancel(ctx), lock.Grant())
 				return &exitError{exitOther, err}
 			}
 			if !flags.Changed("ttl") {
 				say("%q is held for only %v unless it is renewed; --ttl sets that time", args[0], s.locks.TTL)
 			}
-			_, err = lock.Detach()
-			return err
+			return nil
 		})
 	}
 }
@@ -55,30 +55,6 @@ func (s *settings) grantOf(args []string) (etcdlock.Grant, error) {
 	}
 	token, err := etcdlock.ParseToken(args[1])
 	return etcdlock.Grant{Name: args[0], Holder: s.locks.Holder, Token: token}, err
-}
-
-func renewCommand(s *settings, flags *pflag.FlagSet) runner {
-	flags.StringVar(&s.locks.Holder, "holder", "", holderUsage)
-	flags.Var(&s.ttl, "ttl", "exit 64 if the lease is shorter than this")
-	flags.Lookup("ttl").DefValue = ""
-	return func(args []string) error {
-		grant, err := s.grantOf(args)
-		if err != nil {
-			return err
-		}
-		if grant.Holder == "" {
-			return errNoHolder
-		}
-		return s.briefly(func(ctx context.Context, client *etcdlock.Client) error {
-			// A script that asked for more than it got would work on unlocked. A renewal is good for 9/10 of a lease.
-			wanted := time.Now().Add(s.ttl.Duration / 10 * 9)
-			until, err := client.Renew(ctx, grant)
-			if err == nil && flags.Changed("ttl") && until.Before(wanted) {
-				return usage("%q was renewed for less than --ttl %v: only acquire sets a lease's length", args[0], &s.ttl)
-			}
-			return err
-		})
-	}
 }
 
 func releaseCommand(s *settings, flags *pflag.FlagSet) runner {

@@ -3,10 +3,15 @@
 package main
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
+	"strings"
 	"testing"
 	"time"
+
+	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/etcdtest"
 )
 
 func TestALockThatWasWaitedForLastsAWholeLease(t *testing.T) {
@@ -82,4 +87,37 @@ func TestARepeatedReleaseFailsOnASlowLinkToo(t *testing.T) {
 	link.WaitCaught(2)
 	answerSlowly(link)
 	again.wantExit(exitLost, "lost")
+}
+
+func TestRenewSaysWhyItLeavesALeaseThatCarriesAnotherLock(t *testing.T) {
+	t.Parallel()
+	client, err := etcdlock.New(cluster.Client(), etcdlock.Config{Holder: "busy", TTL: 10 * time.Minute})
+	check(t, err)
+	defer client.Close()
+	var locks [2]*etcdlock.Lock
+	for i := range locks {
+		locks[i], err = client.Acquire(patiently(t), unique("shared"))
+		check(t, err)
+	}
+	renew := func() *invocation {
+		g := locks[0].Grant()
+		return start(t, cluster.Endpoints(), "renew", "--holder", g.Holder, g.Name, g.Token.String())
+	}
+	renew().wantExit(exitOther, "was not renewed, because its lease carries another lock")
+	_, err = locks[0].Detach()
+	check(t, err)
+	renew().wantExit(0, "")
+}
+
+func TestRenewAndTheNotesOfAListAreRightBesideAStrayCluster(t *testing.T) {
+	t.Parallel()
+	name, mixed := unique("stray"), append(etcdtest.New(t).Endpoints(), cluster.Endpoints()...)
+	token := start(t, cluster.Endpoints(), "acquire", "--holder", "me", "--ttl", "10m", "--note", "why", name).line()
+	id := fmt.Sprintf("--cluster-id=%x", clusterID(t, cluster))
+	for range 3 { // gRPC chooses the first endpoint at random.
+		start(t, mixed, "renew", id, "--holder", "me", name, token).wantExit(0, "")
+		if line := start(t, mixed, "list", id, "--json", name).line(); !strings.Contains(line, `"note":"why"`) {
+			t.Errorf("got %s; want the note", line)
+		}
+	}
 }

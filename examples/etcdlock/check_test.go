@@ -62,8 +62,7 @@ func TestCheckPassesAHealthyClusterAndLeavesItAsItWas(t *testing.T) {
 	keys, err := etcd.Get(patiently(t), "", clientv3.WithPrefix())
 	check(t, err)
 	for _, key := range keys.Kvs {
-		// A guard key is what a slow request leaves, until its lease ends.
-		if key.ModRevision != put.Header.Revision && !strings.HasPrefix(string(key.Key), "/etcdlock/leases/") {
+		if key.ModRevision != put.Header.Revision {
 			t.Errorf("check left %s", key.Key)
 		}
 	}
@@ -95,6 +94,20 @@ func TestCheckFailsEndpointsOfDifferentClusters(t *testing.T) {
 	if check(t, err); now.Header.Revision != 1 {
 		t.Error("check wrote to the wrong cluster")
 	}
+}
+
+// A member that is restarted with --force-new-cluster is such a cluster.
+func TestCheckFailsAnotherClusterThatHasTheSameID(t *testing.T) {
+	t.Parallel()
+	id := clusterID(t, cluster)
+	twin := etcdtest.New(t, editReplies(func(_, reply any, err error) (any, error) {
+		if answer, ok := reply.(interface{ GetHeader() *pb.ResponseHeader }); ok && answer.GetHeader() != nil {
+			answer.GetHeader().ClusterId = id
+		}
+		return reply, err
+	}))
+	start(t, append(twin.Endpoints(), cluster.Endpoints()...), "check").wantFindings(exitUnfit,
+		"ok +the cluster's ID", "FAIL +the endpoints are not surely of one cluster.*verify")
 }
 
 func TestClusterIDKeepsAJobOffAnotherCluster(t *testing.T) {
@@ -174,6 +187,22 @@ func TestCheckThroughAProxyDoesNotAskForTheProxysAddress(t *testing.T) {
 			t.Errorf("want no advice on the endpoints:\n%s", findings)
 		}
 	}
+}
+
+// grpc-proxy cancels the keepalive of a user with a password, and so nothing could renew the lock.
+func TestCheckAndRunAgreeOnAPasswordBehindAProxy(t *testing.T) {
+	t.Parallel()
+	proxy := withPasswords(t, etcdtest.WithConfig(func(c *embed.Config) {
+		c.GRPCAdditionalServerOptions = append(c.GRPCAdditionalServerOptions, grpc.ChainStreamInterceptor(
+			func(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handle grpc.StreamHandler) error {
+				if strings.HasSuffix(info.FullMethod, "/LeaseKeepAlive") {
+					return context.Canceled
+				}
+				return handle(server, stream)
+			}))
+	}))
+	start(t, proxy.Endpoints(), "check", "--user", "alice:"+password).wantFindings(exitUnfit, "FAIL .*grpc-proxy")
+	start(t, proxy.Endpoints(), "run", "--user", "alice:"+password, "x", "true").wantExit(exitOther, "grpc-proxy")
 }
 
 func TestCheckWarnsOfCompactionThatStoppedLongAgo(t *testing.T) {

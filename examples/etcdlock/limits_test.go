@@ -40,7 +40,7 @@ func TestAWaitOfASecondEndsInAboutASecondWhileEtcdIsSilent(t *testing.T) {
 		start(t, stalled.Endpoints(), "run", "-w", "1", "x", "true"),
 	} {
 		p.wantExit(exitUnavailable, "no answer")
-		if took := time.Since(began); took < time.Second || took > 4*time.Second { // A request's own limit is 5 s.
+		if took := time.Since(began); took < time.Second || took > 3*time.Second { // A request's own limit is 5 s.
 			t.Errorf("%q took %v; want about 1s", p.cmd.Args[1:], took)
 		}
 	}

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdlock/etcdlock/examples/etcdlock/internal/connect"
 )
 
 const maxNoteBytes = 256
@@ -28,7 +30,10 @@ func defaultNote(program string) string {
 func (s *settings) addNotes(ctx context.Context, records []record) error {
 	for dir, size := s.folder()+"notes/", int64(1000); len(records) > 0; {
 		end := clientv3.WithRange(dir + records[len(records)-1].Name + "\x00")
-		page, err := s.conn.Read(ctx, dir+records[0].Name, end, clientv3.WithLimit(size))
+		page, err := connect.Ask(ctx, func(ctx context.Context) (*clientv3.GetResponse, bool, error) {
+			page, err := s.conn.Get(ctx, dir+records[0].Name, end, clientv3.WithLimit(size))
+			return page, err == nil && page.Header.Revision >= int64(records[0].Token), err
+		})
 		if err != nil && size > 1 && strings.Contains(err.Error(), "larger than max") { // as under --max-recv-bytes
 			size /= 10
 			continue

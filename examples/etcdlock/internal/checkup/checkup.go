@@ -96,6 +96,8 @@ func (c *Checkup) checkLocks(ctx context.Context, conn *connect.Conn) error {
 			c.Report(OK, "a write takes %v", write.Round(100*time.Microsecond))
 		}
 		return nil
+	case errors.Is(err, etcdlock.ErrWrongCluster):
+		c.Report(Fail, "the endpoints are not surely of one cluster, so a lock could have two holders: %v", err)
 	case errors.Is(err, etcdlock.ErrUnavailable), errors.Is(err, etcdlock.ErrInvalid), ctx.Err() != nil:
 		c.Report(Unchecked, "the permission and the speed of writes: %v", err)
 		return err
@@ -109,13 +111,17 @@ func (c *Checkup) checkLocks(ctx context.Context, conn *connect.Conn) error {
 	return nil
 }
 
-// tryLock takes a lock three times, and returns the median time of a release, which is one write.
+// tryLock verifies the endpoints, since clusters can share an ID. It then takes a lock three times, and returns the
+// median time of a release, which is one write.
 func (c *Checkup) tryLock(ctx context.Context, conn *connect.Conn) (time.Duration, error) {
 	client, err := etcdlock.New(conn.Client, c.Locks)
 	if err != nil {
 		return 0, err
 	}
 	defer client.Close()
+	if err := client.Verify(ctx); err != nil {
+		return 0, err
+	}
 	var writes [3]time.Duration
 	name := "etcdlock-check/" + rand.Text()
 	for i := range writes {
@@ -132,19 +138,23 @@ func (c *Checkup) tryLock(ctx context.Context, conn *connect.Conn) (time.Duratio
 	slices.Sort(writes[:])
 
 	// That was one shard, and a role may cover only some.
-	_, err = conn.Read(ctx, c.Folder, clientv3.WithPrefix(), clientv3.WithCountOnly())
+	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), connect.Timeout)
+	defer cancel()
+	_, err = conn.Get(ctx, c.Folder, clientv3.WithPrefix(), clientv3.WithCountOnly())
 	return writes[1], err
 }
 
 // checkCompaction reads the past, since etcd does not tell its settings.
 func (c *Checkup) checkCompaction(ctx context.Context, conn *connect.Conn) {
-	now, err := conn.Read(ctx, c.Folder)
+	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), connect.Timeout)
+	defer cancel()
+	now, err := conn.Get(ctx, c.Folder)
 	if err != nil {
 		c.Report(Unchecked, "compaction: %v", conn.Explain(err))
 		return
 	}
 	old := max(1, now.Header.Revision-maxHistory)
-	switch _, err := conn.Read(ctx, c.Folder, clientv3.WithRev(old)); {
+	switch _, err := conn.Get(ctx, c.Folder, clientv3.WithRev(old)); {
 	case errors.Is(err, rpctypes.ErrCompacted):
 		c.Report(OK, "history has been compacted")
 	case err != nil:

@@ -206,7 +206,7 @@ func (c *Checkup) checkAlarms(members []member) {
 
 // checkMembership goes by the IDs that the endpoints gave as well as by their addresses, since a member has many names.
 func (c *Checkup) checkMembership(ctx context.Context, conn *connect.Conn, members []member) {
-	ctx, cancel := context.WithTimeout(ctx, connect.Timeout)
+	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), connect.Timeout)
 	defer cancel()
 	list, err := conn.MemberList(ctx, clientv3.WithSerializable())
 	if err != nil {

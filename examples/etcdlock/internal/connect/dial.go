@@ -110,11 +110,19 @@ func Insist(ctx context.Context, attempt func() error) error {
 	}
 }
 
-// Read is Get within [Timeout]. A member without a leader refuses it at once, and the etcd client then asks another.
-func (c *Conn) Read(ctx context.Context, key string, options ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+// Ask makes a request for which the library has no call, within [Timeout]. An answer that does not fit what the library
+// has seen may be a stray cluster's, so the request is then made again, which takes it to the next endpoint.
+func Ask[T any](ctx context.Context, request func(context.Context) (answer T, fits bool, err error)) (answer T, err error) {
 	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), Timeout)
 	defer cancel()
-	return c.Get(ctx, key, options...)
+	err = Insist(ctx, func() (err error) {
+		var fits bool
+		if answer, fits, err = request(ctx); err == nil && !fits {
+			return etcdlock.ErrUnavailable
+		}
+		return err
+	})
+	return answer, err
 }
 
 // Explain turns an outage into an [*UnreachableError], unless there is more to it. Other errors stay as they are.

@@ -34,7 +34,7 @@ type Job struct {
 
 // Lease is the right to run. Its Context ends, and Err is set, when the right does.
 type Lease interface {
-	ValidUntil() time.Time
+	ValidUntil() time.Time // brought forward by the time that the machine has slept
 	Err() error
 	Context() context.Context
 }

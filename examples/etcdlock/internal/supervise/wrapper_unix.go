@@ -155,6 +155,5 @@ func deadline(lease Lease) time.Duration {
 	if lease.Err() != nil {
 		return 0
 	}
-	// Go's monotonic clock stands still while the machine sleeps. Round strips it, and leaves the wall clock.
-	return now + min(time.Until(until), time.Until(until.Round(0)))
+	return now + time.Until(until)
 }
