@@ -69,8 +69,8 @@ func New(etcd *clientv3.Client, cfg Config) (*Client, error) {
 
 // Close ends the context of every lock, stops renewing, makes pending and later calls fail with [ErrClosed], and waits
 // for the Client's goroutines. It deletes no lock's record, because the work under it may still be running: that is left
-// to [Lock.Release], which still works, or to the lease. It clears up after calls that were cut short for as long as etcd
-// answers, and gives up on an OnEvent that blocks for 5 s.
+// to [Lock.Release], which still works, or to the lease. It clears up after calls that were cut short, but gives up when
+// etcd has been silent for 5 s. It also gives up on an OnEvent that blocks for 5 s.
 //
 // Close may be called again, and returns nil.
 func (c *Client) Close() error {

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock/internal/hedge"
@@ -106,7 +105,7 @@ func (l *Lock) attemptRelease(ctx context.Context, endedByRelease bool) {
 	if holding {
 		err = l.moveToLapsingLease(ctx)
 	} else {
-		_, err = c.remove(ctx, &store.Change{If: l.stillOurs(), Delete: l.keys, Else: l.records}, l.Token())
+		err = c.remove(ctx, l.Grant(), l.records, &store.Change{If: l.stillOurs(), Delete: l.keys})
 	}
 	switch {
 	case err == nil:
@@ -155,29 +154,32 @@ func (c *Client) Release(ctx context.Context, g Grant) error {
 	}
 	key := recordKey(c.cfg.Prefix, g.Name)
 	err := c.call(ctx, "release", g.Name, func(ctx context.Context) error {
-		found, err := c.remove(ctx, &store.Change{
+		return c.remove(ctx, g, []string{key}, &store.Change{
 			If:     []clientv3.Cmp{store.HasRevision(key, int64(g.Token)), clientv3.Compare(clientv3.Value(key), "=", g.Holder)},
-			Delete: []string{key, note.Key(c.cfg.Prefix, g.Name)}, Else: []string{key},
-		}, g.Token)
-		if errors.Is(err, ErrLost) {
-			return g.whyLost(found[0])
-		}
-		return err
+			Delete: []string{key, note.Key(c.cfg.Prefix, g.Name)},
+		})
 	})
 	c.events.add(Event{Kind: releaseKind(err), Grant: g, Err: err})
 	return err
 }
 
 // remove deletes the records of a grant. It does not take a hedged attempt's work for a loss.
-func (c *Client) remove(ctx context.Context, ch *store.Change, token Token) (found []*mvccpb.KeyValue, err error) {
-	before := max(c.store.Cluster.Revision(), int64(token))
+func (c *Client) remove(ctx context.Context, g Grant, records []string, ch *store.Change) error {
+	before := max(c.store.Cluster.Revision(), int64(g.Token))
 	out, unknown, err := c.store.Write(ctx, time.Now(), ch)
 	if err != nil || out.Wrote {
-		return nil, err
+		return err
 	}
-	// A record from before the call shows that no attempt of ours deleted anything.
-	if unknown && !slices.ContainsFunc(out.Found, func(kv *mvccpb.KeyValue) bool { return kv != nil && kv.ModRevision <= before }) {
-		return nil, nil
+	// This is rare, so the records are read now and not in every release. One from before the call shows that no attempt
+	// of ours deleted anything.
+	reads, _ := c.store.ReadForSweep(ctx, records...)
+	i := slices.IndexFunc(reads, func(read store.Read) bool { return read.Found != nil && read.Found.ModRevision <= before })
+	switch {
+	case i < 0 && unknown:
+		return nil
+	case reads == nil:
+		return errNoSuchGrant
+	default:
+		return g.whyLost(reads[0].Found)
 	}
-	return out.Found, errNoSuchGrant
 }

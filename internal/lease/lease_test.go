@@ -51,7 +51,8 @@ func TestSuspendIsNoticedWithin250msOfWaking(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
 		h := f.hold(ttl, "a")
 		time.Sleep(time.Second + time.Millisecond)
-		if f.asleep.Add(int64(8 * time.Second)); !h.Over() {
+		f.asleep.Add(int64(8 * time.Second))
+		if time.Sleep(time.Millisecond); !h.Over() {
 			t.Error("its term is not over")
 		}
 		if time.Sleep(250 * time.Millisecond); !strings.Contains(fmt.Sprint(h.lost()), "paused") {

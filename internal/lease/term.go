@@ -25,15 +25,20 @@ func (t Term) Over() bool { return t.age() >= t.TTL/10*9 }
 
 func (t Term) age() time.Duration { return slept() - t.slept + time.Since(t.From) }
 
-var longestSlept atomic.Int64
+var longestSlept, sleptReadAt atomic.Int64
 
 // slept is how long the machine has been suspended since it started. It is the difference between two clocks, which cannot
 // be read at one instant. A reading can therefore be too small, but never too large, and small changes are noise.
+//
+// A reading costs two system calls, so it is used again until the wall clock, which a suspend moves too, shows another
+// millisecond.
 func slept() time.Duration {
-	known, read := time.Duration(longestSlept.Load()), suspended()
-	if read < known+10*time.Millisecond {
-		return known
+	now := time.Now().UnixMilli()
+	if sleptReadAt.Load() != now {
+		if read := int64(suspended()); read >= longestSlept.Load()+int64(10*time.Millisecond) {
+			longestSlept.Store(read)
+		}
+		sleptReadAt.Store(now)
 	}
-	longestSlept.Store(int64(read))
-	return read
+	return time.Duration(longestSlept.Load())
 }

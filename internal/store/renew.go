@@ -41,7 +41,7 @@ func (s *Store) Renew(ctx context.Context, r Renewal) (Renewed, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	patience, failure := min(r.TTL/10, time.Second), hedge.ErrNoAnswer
-	results, pauses := make(chan result), task.Backoff(10*time.Millisecond, patience/8)
+	results, pauses := make(chan result), task.Backoff(10*time.Millisecond, min(r.TTL/80, time.Second))
 	next, report := time.NewTimer(0), time.Tick(r.TTL/3)
 	defer next.Stop()
 	for attempts := 0; ; {

@@ -45,6 +45,7 @@ type Wait struct {
 	roundTrip time.Duration
 	changedAt time.Time // when a holder or a hint last changed
 	polls     *backoff.ExponentialBackOff
+	poll time.Duration // the next of them
 	busy      bool      // it has seen a name go from one grant to another
 	leaseAt   time.Time // when a Client with no lease may make one for a hint
 
@@ -88,7 +89,6 @@ func (w *Wait) See(keys []string, records, hints []*mvccpb.KeyValue, revision in
 		}
 		if n.hint != next.hint || n.token != next.token {
 			w.changedAt, w.busy = now, w.busy || n.token != next.token && !n.seenAt.IsZero()
-			w.polls.Reset()
 		}
 		evicted = evicted || w.owns(n) && !w.owns(&next) && !w.follows(&next) && now.Sub(n.hintedAt) >= staleAfter
 		*n = next
@@ -111,6 +111,7 @@ func (w *Wait) begin(now time.Time, revision int64) {
 	}
 	w.ticket = fmt.Sprintf("%016x %016x %08x.", w.Revision, uint64(w.Began.UnixNano()), rand.Uint32())
 	w.names, w.polls = map[string]*name{}, task.Backoff(fastestPoll, slowestPoll)
+	w.poll = w.polls.NextBackOff()
 	// Few of a crowd go early, and the rest then find that the name has a runner-up.
 	w.leaseAt = now.Add(time.Duration(math.Cbrt(rand.Float64()) * float64(leaseAfter)))
 }
@@ -222,15 +223,20 @@ func (w *Wait) Yielding() bool {
 // so many queues.
 //
 // One that is not watching sleeps for half of the time until its turn. The runner-up's ticket shows how far off that is:
-// revisions go by at about the rate that they have since this wait began.
+// revisions go by at about the rate that they have since this wait began. When its turn seems near and does not come, as in
+// a crowd that began together, it backs off, and faster if etcd is slow.
 func (w *Wait) Pause(watching bool, queues int) time.Duration {
-	now, pause := time.Now(), w.polls.NextBackOff()
+	now := time.Now()
+	var pause time.Duration
 	for _, n := range w.names {
 		served, err := strconv.ParseInt(n.ticket[:min(16, len(n.ticket))], 16, 64)
 		if err == nil && w.follows(n) && w.newest > w.Revision {
 			ahead := float64(w.Revision-served) / float64(w.newest-w.Revision) * float64(now.Sub(w.Began))
 			pause = max(pause, time.Duration(min(ahead/2, float64(slowestPoll))))
 		}
+	}
+	if poll := min(w.poll*max(w.roundTrip/fastestPoll, 1), task.Jitter(slowestPoll)); poll > pause && (!watching || w.Yielding()) {
+		pause, w.poll = poll, w.polls.NextBackOff()
 	}
 	if watching && !w.Yielding() { // These reads only find out whether it is still the runner-up, and grow ever rarer.
 		pause = max(time.Second, now.Sub(w.changedAt))
