@@ -4,8 +4,8 @@
 //	etcd := cluster.Client()
 //
 // Each cluster has its own directory and loopback ports, so tests may run in parallel. It logs nothing, and does not
-// fsync. [Cluster] has the faults that every client sees: a member stops, a lease ends. A [Link] has those that one
-// client sees: a partition, latency, lost replies, late requests.
+// fsync. [Cluster] has the faults that every client sees: a member stops, a lease ends, a holder's locks expire. A [Link]
+// has those that one client sees: a partition, latency, lost replies, late requests.
 //
 // # Failures
 //

@@ -31,8 +31,7 @@ func Example_staleHolder() {
 	defer locks.Close()
 
 	old := must(locks.Acquire(ctx, "account/42"))
-	record := old.Cmp() // names the lock's key in etcd
-	cluster.ExpireLease(string(record.KeyBytes()))
+	cluster.ExpireLease(locks.Key("account/42"))
 	rival := must(locks.Acquire(ctx, "account/42"))
 
 	fmt.Println("rival's write:", resource.Write(rival.Token(), "new"))
@@ -42,6 +41,25 @@ func Example_staleHolder() {
 	// rival's write: <nil>
 	// old holder refused: true
 	// value: new
+}
+
+// See a standby take over from a leader that has died, without waiting for a TTL.
+func ExampleCluster_ExpireHolder() {
+	ctx, cluster := context.Background(), must(etcdtest.Start())
+	defer cluster.Close()
+	leader := must(etcdlock.New(cluster.Client(), etcdlock.Config{Holder: "a"}))
+	defer leader.Close()
+	standby := must(etcdlock.New(cluster.Client(), etcdlock.Config{Holder: "b"}))
+	defer standby.Close()
+
+	old := must(leader.Acquire(ctx, "leader"))
+	cluster.ExpireHolder("a")
+	fmt.Println("leader:", must(standby.Acquire(ctx, "leader")).Grant().Holder)
+	<-old.Context().Done()
+	fmt.Println("a has lost the lock:", errors.Is(old.Err(), etcdlock.ErrLost))
+	// Output:
+	// leader: b
+	// a has lost the lock: true
 }
 
 // A write whose caller has given up can still be applied.

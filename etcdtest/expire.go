@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/server/v3/etcdserver"
 	"go.etcd.io/etcd/server/v3/lease"
 )
@@ -57,6 +58,73 @@ func expireLease(ctx context.Context, server *etcdserver.EtcdServer, key string)
 		return fmt.Errorf("revoke the lease of key %q: %w", key, err)
 	}
 	return nil
+}
+
+// ExpireHolder ends all the locks of a holder now, as its death would after a TTL: when it returns, etcd has deleted
+// every record that names holder, under any prefix. It needs a quorum but no credentials, and fails if holder has no lock.
+//
+// The holder's leases end too, unless they carry the locks of other holders, which are kept. Its Client goes on running:
+// it hears of the loss, and may take the locks again. All Clients of a process have the same holder by default, so give
+// each its own in Config.Holder.
+func (c *Cluster) ExpireHolder(holder string) {
+	c.do("ExpireHolder", func() error {
+		leader, err := c.awaitLeader()
+		if err != nil {
+			return err
+		}
+		return expireHolder(c.ctx, c.members[leader].etcd.Server, holder)
+	})
+}
+
+func expireHolder(ctx context.Context, server *etcdserver.EtcdServer, holder string) error {
+	ctx, cancel := context.WithTimeout(server.AuthStore().WithRoot(ctx), patience)
+	defer cancel()
+	all, err := server.Range(ctx, &etcdserverpb.RangeRequest{Key: []byte{0}, RangeEnd: []byte{0}})
+	if err != nil {
+		return fmt.Errorf("read the keys: %w", err)
+	}
+	records, shared := map[int64][]*mvccpb.KeyValue{}, map[int64]bool{} // by lease
+	for _, kv := range all.Kvs {
+		switch {
+		case kv.Lease == 0 || !isRecord(string(kv.Key)):
+		case string(kv.Value) == holder:
+			records[kv.Lease] = append(records[kv.Lease], kv)
+		default:
+			shared[kv.Lease] = true
+		}
+	}
+	if len(records) == 0 {
+		return fmt.Errorf("holder %q has no lock", holder)
+	}
+	for id, kvs := range records {
+		if shared[id] {
+			_, err = server.Txn(ctx, deleteUnchanged(kvs))
+		} else {
+			_, err = server.LeaseRevoke(ctx, &etcdserverpb.LeaseRevokeRequest{ID: id})
+		}
+		if err != nil && !errors.Is(err, lease.ErrLeaseNotFound) {
+			return fmt.Errorf("end the locks of holder %q: %w", holder, err)
+		}
+	}
+	return nil
+}
+
+// deleteUnchanged deletes keys at one revision, as a lease's end does. It spares a key that has been put again since it was
+// read, which is a later grant.
+func deleteUnchanged(kvs []*mvccpb.KeyValue) *etcdserverpb.TxnRequest {
+	all := &etcdserverpb.TxnRequest{}
+	for _, kv := range kvs {
+		one := &etcdserverpb.TxnRequest{
+			Compare: []*etcdserverpb.Compare{{
+				Key: kv.Key, Target: etcdserverpb.Compare_MOD, TargetUnion: &etcdserverpb.Compare_ModRevision{ModRevision: kv.ModRevision},
+			}},
+			Success: []*etcdserverpb.RequestOp{{
+				Request: &etcdserverpb.RequestOp_RequestDeleteRange{RequestDeleteRange: &etcdserverpb.DeleteRangeRequest{Key: kv.Key}},
+			}},
+		}
+		all.Success = append(all.Success, &etcdserverpb.RequestOp{Request: &etcdserverpb.RequestOp_RequestTxn{RequestTxn: one}})
+	}
+	return all
 }
 
 // isRecord reports whether a key ends with a name, after that name's shard, as record format 1 has it.

@@ -63,6 +63,7 @@ func TestMisuseFailsTheTestAndSaysWhy(t *testing.T) {
 	put(t, link.Client(), "plain", "v") // the bad Cut did not cut member 0
 	r.want(t, `key "plain" has no lease`, func() { cluster.ExpireLease("plain") })
 	r.want(t, `key "absent" does not exist`, func() { cluster.ExpireLease("absent") })
+	r.want(t, `holder "nobody" has no lock`, func() { cluster.ExpireHolder("nobody") })
 
 	enableAuth(t, cluster.Client())
 	r.want(t, "authentication failed", func() {
