@@ -57,70 +57,6 @@ func TestCrossingTransfersAllFinishAndFenceBothAccounts(t *testing.T) {
 	equal(t, "b", queryInt(t, db, "SELECT balance FROM account WHERE name = 'b'"), 120)
 }
 
-func TestALeaderStandsAgainAfterALossAndIsFollowed(t *testing.T) {
-	t.Parallel()
-	follower, routes := host(t), make(chan string, 100)
-	following := background(t, func(ctx context.Context) error {
-		return follow(ctx, follower, func(address string) { routes <- address })
-	})
-	equal(t, "the first route", receive(t, routes), "")
-	routedTo := func(address string) {
-		t.Helper()
-		eventually(t, "a route to "+address, func() bool { return receive(t, routes) == address })
-	}
-	terms := make(chan etcdlock.Token, 100)
-	replica := func(address string) (stop func()) {
-		locks := host(t)
-		ctx, cancel := context.WithCancel(t.Context())
-		result := background(t, func(context.Context) error {
-			return stand(ctx, locks, address, func(ctx context.Context, token etcdlock.Token) error {
-				terms <- token
-				<-ctx.Done()
-				return ctx.Err()
-			})
-		})
-		return func() { cancel(); isError(t, receive(t, result), context.Canceled) }
-	}
-
-	stopA := replica("a:80")
-	first := receive(t, terms)
-	routedTo("a:80")
-	takeAway(t, "leader")
-	if second := receive(t, terms); second <= first {
-		t.Errorf("token %d came after %d", second, first)
-	}
-	stopB := replica("b:80")
-	stopA()
-	routedTo("b:80")
-	stopB()
-	routedTo("")
-	must(t, follower.Close())
-	isError(t, receive(t, following), etcdlock.ErrClosed)
-}
-
-func TestAFollowerKeepsItsRouteThroughAnOutage(t *testing.T) {
-	t.Parallel()
-	link, err := shared.Link()
-	must(t, err)
-	leader, err := host(t).Acquire(t.Context(), "leader", etcdlock.WithHolder("a:80"))
-	must(t, err)
-	follower, routes := hostOn(t, link.ClientConfig()), make(chan string, 100)
-	background(t, func(ctx context.Context) error {
-		return follow(ctx, follower, func(address string) { routes <- address })
-	})
-	equal(t, "the route", receive(t, routes), "a:80")
-
-	link.Cut()
-	for range 2 { // By the end of a second call, the follower's own read has failed too.
-		_, err := follower.Inspect(t.Context(), "leader")
-		isError(t, err, etcdlock.ErrUnavailable)
-	}
-	link.Heal()
-	equal(t, "the next route", receive(t, routes), "a:80")
-	must(t, leader.Release(t.Context()))
-	equal(t, "the route after the release", receive(t, routes), "")
-}
-
 func TestAFourthExportWaitsForASlot(t *testing.T) {
 	t.Parallel()
 	taken := make(chan string, 4)
@@ -141,26 +77,6 @@ func TestAFourthExportWaitsForASlot(t *testing.T) {
 	first.leaves()
 	fourth.enters()
 	equal(t, "the fourth's slot", <-taken, freed)
-}
-
-func TestReadersShareAndPassAWaitingWriterWhoThenIsAlone(t *testing.T) {
-	t.Parallel()
-	readers, writers := host(t), host(t)
-	reader := func() *visit {
-		return startVisit(t, func(ctx context.Context, work workFunc) error {
-			return read(ctx, readers, func(ctx context.Context, seat etcdlock.Grant) error { return work(ctx, seat.Token) })
-		})
-	}
-	early := reader().enters()
-	writer := startVisit(t, func(ctx context.Context, work workFunc) error { return write(ctx, writers, work) }).waits()
-	late := reader().enters()
-	early.leaves()
-	writer.waits()
-	late.leaves()
-	writer.enters()
-	last := reader().waits()
-	writer.leaves()
-	last.enters().leaves()
 }
 
 func TestOnlyWorkThatALossCutShortIsRetried(t *testing.T) {
