@@ -33,6 +33,7 @@ type acquireRequest struct {
 	began     time.Time
 	asked     time.Time   // when it first asked etcd while waiting
 	wait      *waitq.Wait // nil unless it gives way to runners-up
+	noHints   bool        // they would make its grant larger than etcd allows
 	obstacle  *HeldError  // the latest grant that stood in its way
 	revision  int64       // of etcd's latest answer
 	lostRaces int         // for names of a DoAny that had looked free
@@ -50,7 +51,7 @@ func (t target) hints() []string   { return t.keys[len(t.names):] }
 // targetOf returns the request's names from one index up to another.
 func (c *Client) targetOf(req *acquireRequest, from, to int) target {
 	t := target{req.names[from:to], req.records[from:to:to]}
-	if req.wait != nil {
+	if req.wait != nil && !req.noHints {
 		for _, name := range t.names {
 			t.keys = append(t.keys, hintKey(c.cfg.Prefix, name))
 		}

@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
 	"github.com/etcdlock/etcdlock/internal/hedge"
 	"github.com/etcdlock/etcdlock/internal/lease"
 	"github.com/etcdlock/etcdlock/internal/store"
@@ -56,7 +58,14 @@ func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 			return lock, nil
 		case stillWaiting(err):
 			h.queue.Answered(err, req.revision, took)
+			if h.takeHints(waiting) {
+				h.queue.Answered(err, 0, 0)
+			}
 			failures, changed = 0, h.awaitChance(waiting)
+			continue
+		case errors.Is(err, rpctypes.ErrTooManyOps) && !req.noHints:
+			req.wait.Forget(c.targetOf(req, 0, len(req.names)).hints()...)
+			req.noHints, h.unknown = true, true
 			continue
 		case !errors.Is(err, ErrUnavailable):
 			h.queue.Answered(nil, 0, 0)
@@ -92,9 +101,6 @@ func (h *head) awaitLocalRelease(ctx context.Context) bool {
 // A runner-up watches its names, and so does a DoAny, which takes no hints and has too many names to poll.
 func (h *head) awaitChance(ctx context.Context) (changed []int) {
 	c, req := h.client, h.req
-	if !req.anyOne {
-		h.takeHints(ctx)
-	}
 	watching := req.anyOne || req.wait.Hints() == len(req.names)
 	h.watch(watching)
 
@@ -129,20 +135,22 @@ func (h *head) awaitChance(ctx context.Context) (changed []int) {
 	return changed
 }
 
-// takeHints makes the call the runner-up of the names that have no earlier one. A failure costs it only its place.
-func (h *head) takeHints(ctx context.Context) {
+// takeHints makes the call the runner-up of the names that have no earlier one. A failure costs it only its place. It
+// reports whether etcd answered.
+func (h *head) takeHints(ctx context.Context) (answered bool) {
 	c, req := h.client, h.req
 	claims := req.wait.Claims(c.leases.Has(req.ttl))
-	if len(claims) == 0 {
-		return
+	if len(claims) == 0 || req.anyOne {
+		return true
 	}
+	h.queue.Asking()
 	began, err := time.Now(), c.store.Admit(ctx)
 	if h.hints == nil && err == nil {
 		h.hints, err = c.leases.Reserve(ctx, began, req.ttl, c.targetOf(req, 0, len(req.names)).hints(), nil)
 	}
 	if err != nil {
 		req.wait.SetBack()
-		return
+		return !errors.Is(err, ErrUnavailable)
 	}
 	outs, unknowns, errs := make([]store.Outcome, len(claims)), make([]bool, len(claims)), make([]error, len(claims))
 	var wg sync.WaitGroup
@@ -156,12 +164,13 @@ func (h *head) takeHints(ctx context.Context) {
 			req.wait.Claimed(claim, outs[i])
 		}
 	}
-	if err := errors.Join(errs...); err != nil {
+	if err = errors.Join(errs...); err != nil {
 		if req.wait.SetBack(); errors.Is(err, lease.ErrAgain) { // The lease has ended.
 			h.hints.Drop()
 			h.hints = nil
 		}
 	}
+	return !errors.Is(err, ErrUnavailable)
 }
 
 // watch starts or stops watching the names.

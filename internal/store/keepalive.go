@@ -11,7 +11,6 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdlock/etcdlock/internal/hedge"
@@ -98,7 +97,7 @@ func unaryKeepAlive(ctx context.Context, cc *grpc.ClientConn, req *pb.LeaseKeepA
 	defer cancel(nil)
 	resp := new(pb.LeaseKeepAliveResponse)
 	err := cc.Invoke(ctx, "/etcdserverpb.Lease/LeaseKeepAlive", req, resp, grpc.OnFinish(func(err error) {
-		if got := status.Convert(err); got.Code() == codes.Canceled && got.Message() == context.Canceled.Error() {
+		if status.Convert(err).Message() == context.Canceled.Error() {
 			cancel(errProxy) // If the caller had cancelled the call, its cause stays.
 		}
 	}))
