@@ -116,8 +116,8 @@ func (t *totals) print(w io.Writer) error {
 	fmt.Fprintf(w, "calls     %d grants, %d refusals, %d renewals, %d releases\n", c.Grants, c.Refusals, c.Renewals, c.Releases)
 	fmt.Fprintf(w, "etcd      %d batches, %d pairs of locks on one lease, %d stray records, %d leases ended early under a record\n",
 		c.Batches, c.Sharings, c.Strays, c.EarlyEnds)
-	fmt.Fprintf(w, "options   %d waits run out, %d minimum holds, %d notes seen, %d states observed\n",
-		c.WaitsRunOut, c.MinHolds, c.Notes, c.Observed)
+	fmt.Fprintf(w, "options   %d waits run out, %d minimum holds, %d grants detached, %d notes seen, %d states observed\n",
+		c.WaitsRunOut, c.MinHolds, c.Detached, c.Notes, c.Observed)
 	fmt.Fprintf(w, "updates   %d acknowledged, %d lost; %d transfers\n", c.Acked, c.Lost, c.Transfers)
 	fmt.Fprintf(w, "fence     %d stale writes and %d stale reads refused\n", c.StaleWrites, c.StaleReads)
 	fmt.Fprintf(w, "overlaps  %s\nfaults    %s\n", overlaps(c), strings.Join(faults, ", "))

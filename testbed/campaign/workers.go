@@ -19,10 +19,9 @@ import (
 
 // A slot is one place in the crew. Its link to etcd outlives the workers that fill it.
 type slot struct {
-	id           string
-	link         *cluster.Link
-	sharesLeases bool
-	deaf         atomic.Bool // its link is under a fault
+	id   string
+	link *cluster.Link
+	deaf atomic.Bool // its link is under a fault
 
 	mu      sync.Mutex // held for as long as the worker is frozen or dead
 	started int
@@ -52,7 +51,7 @@ func (r *run) startWorkers() error {
 		if err != nil {
 			return err
 		}
-		s := &slot{id: fmt.Sprintf("w%d.", i), link: link, sharesLeases: i%2 == 1}
+		s := &slot{id: fmt.Sprintf("w%d.", i), link: link}
 		if err := r.startWorker(s); err != nil {
 			return err
 		}
@@ -72,7 +71,6 @@ func (r *run) startWorker(s *slot) error {
 	cmd := exec.Command(r.program, "-name", s.name, "-dir", r.dir, "-seed", fmt.Sprint(r.seed),
 		"-ttl", r.profile.ttl.String(),
 		"-resource", r.server.URL, "-endpoints", strings.Join(s.link.Endpoints(), ","))
-	cmd.Args = append(cmd.Args, fmt.Sprint("-share-leases=", s.sharesLeases))
 	if r.passwords {
 		cmd.Args = append(cmd.Args, "-user", user, "-password", password)
 	}

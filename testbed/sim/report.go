@@ -96,6 +96,8 @@ func (t *totals) print(out io.Writer, took time.Duration) {
 		t.seeds, t.failed, took.Round(time.Second), t.cpu.Seconds()/float64(max(1, t.seeds)))
 	fmt.Fprintf(out, "%.1f simulated hours, %.1f of them under faults\n", t.simulated.Hours(), t.underFaults.Hours())
 	fmt.Fprintf(out, "%d grants, %d refusals, %d renewals, %d strays\n", t.Grants, t.Refusals, t.Renewals, t.Strays)
+	fmt.Fprintf(out, "%d grants detached, %d of them to a lease that was used before\n", t.Detached, t.Reuses)
+	fmt.Fprintf(out, "%d waits whose turn was judged, %d that outwaited a runner-up\n", t.Turns, t.Outwaited)
 	fmt.Fprintf(out, "%d updates acknowledged, %d lost; the fence refused %d reads and %d writes\n",
 		t.Acked, t.Lost, t.StaleReads, t.StaleWrites)
 	fmt.Fprintf(out, "two holders at once: %d after an operator's delete, %d after a lease ended early, %d unexplained\n",

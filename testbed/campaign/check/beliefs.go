@@ -1,12 +1,16 @@
 package check
 
-import "github.com/etcdlock/etcdlock/testbed/campaign/history"
+import (
+	"slices"
+
+	"github.com/etcdlock/etcdlock/testbed/campaign/history"
+)
 
 // checkBeliefs holds what the library told its callers against what etcd told the library. A lock's own deadline
 // excuses nothing here, or a library that got deadlines wrong would excuse itself.
 func checkBeliefs(f *facts, r *Report) {
 	baseless := map[*record]bool{}
-	for _, e := range f.byKind[history.Belief] {
+	for _, e := range slices.Concat(f.byKind[history.Belief], f.byKind[history.Extended]) {
 		rec := f.byGrant[e.Grant]
 		if rec == nil {
 			continue // checkLinearizable reports it
@@ -48,7 +52,7 @@ func checkBeliefs(f *facts, r *Report) {
 func (f *facts) promised(lease int64, by history.Time) history.Time {
 	var until history.Time
 	for _, e := range f.byLease[lease] {
-		if e.Kind != history.Promise || e.At > by {
+		if e.Kind != history.Promise && e.Kind != history.Left || e.At > by {
 			continue
 		}
 		from := e.Start

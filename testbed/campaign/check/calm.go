@@ -8,8 +8,12 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/campaign/history"
 )
 
-// prompt is how long the library may take over anything while its worker is calm. It allows for a wait between retries.
-const prompt = 2 * time.Second
+const (
+	// prompt is how long the library may take over anything while its worker is calm. It allows for a wait between retries.
+	prompt = 2 * time.Second
+	// slowKeepAlive is to a keepalive what the workload's limit for a Trouble is to other requests.
+	slowKeepAlive = 250 * time.Millisecond
+)
 
 // gatherTroubles finds, for each worker, the spans in which it was frozen, or a request of its was slow or failed.
 func (f *facts) gatherTroubles() {
@@ -35,6 +39,41 @@ func (f *facts) gatherTroubles() {
 		slices.SortFunc(f.troubles[worker], byStart)
 		slices.SortFunc(f.stops[worker], byStart)
 	}
+	f.gatherRenewalTroubles()
+}
+
+func (f *facts) gatherRenewalTroubles() {
+	f.renewalTroubles = map[string][]window{}
+	for worker, troubles := range f.troubles {
+		f.renewalTroubles[worker] = slices.Clone(troubles)
+	}
+	for _, sent := range f.byKind[history.KeepAlive] {
+		due := sent.At.Add(slowKeepAlive)
+		if !slices.ContainsFunc(f.byLease[sent.Lease], func(e history.Event) bool {
+			if e.Kind != history.Promise || e.Start < sent.At || e.At > due {
+				return false
+			}
+			deposed, _ := f.termEnded(e)
+			return !deposed
+		}) {
+			f.renewalTroubles[sent.Process] = append(f.renewalTroubles[sent.Process], window{sent.At, due})
+		}
+	}
+	for _, troubles := range f.renewalTroubles {
+		slices.SortFunc(troubles, byStart)
+	}
+}
+
+// withRenewals returns a copy for the rules that rest on renewals, in which a failed keepalive is trouble too.
+func (f *facts) withRenewals() *facts {
+	with := *f
+	with.troubles = f.renewalTroubles
+	return &with
+}
+
+// troubled reports whether a worker had any trouble in a span.
+func (f *facts) troubled(worker string, from, to history.Time) bool {
+	return slices.ContainsFunc(f.troubles[worker], func(w window) bool { return w.from <= to && w.to >= from })
 }
 
 func byStart(a, b window) int { return cmp.Compare(a.from, b.from) }

@@ -19,7 +19,7 @@ const (
 	Updates      Rule = "updates"      // no acknowledged update is lost
 	Beliefs      Rule = "beliefs"      // a holder claims no more than etcd promised, and each overlap is explained
 	Orphans      Rule = "orphans"      // a record that nobody wants goes soon, or its lease is let go
-	Exclusive    Rule = "exclusive"    // a lock that can be detached shares its lease with no other
+	Exclusive    Rule = "exclusive"    // renewing a grant keeps no other lock alive
 	Bank         Rule = "bank"         // transfers never change the total
 	Sets         Rule = "sets"         // DoAll takes all its names or none, and DoAny never two
 	Observe      Rule = "observe"      // Observe shows real states, in order, and catches up
@@ -34,10 +34,11 @@ const (
 	Notice Rule = "notice" // a holder is told that its record has gone
 	Kept   Rule = "kept"   // a healthy holder keeps its lock
 	Guest  Rule = "guest"  // a worker lets no lease end without a reason
+	Turn   Rule = "turn"   // the longest waiter goes next, and a runner-up keeps no free name idle for long
 )
 
 // NeedsExactTime reports whether the rule applies only with [Config.Exact].
-func (r Rule) NeedsExactTime() bool { return r == Notice || r == Kept || r == Guest }
+func (r Rule) NeedsExactTime() bool { return r == Notice || r == Kept || r == Guest || r == Turn }
 
 // A Failure is one breach of a Rule.
 type Failure struct {
@@ -52,6 +53,8 @@ type Counts struct {
 	Sharings                             int // pairs of locks that were held on one lease
 	Transfers, Observed, Notes           int
 	WaitsRunOut, MinHolds                int // calls that WithMaxWait ended; records that WithMinHold moved
+	Detached, Reuses                     int // grants; those whose lease had carried another
+	Turns, Outwaited                     int // calls that were the longest waiter for a while; grants that waited out a stale hint
 	Strays                               int // records whose acquire returned no lock
 	Acked, Lost                          int // updates
 	StaleReads, StaleWrites              int // refused by the fence
@@ -73,6 +76,10 @@ func (c *Counts) Add(o Counts) {
 	c.Notes += o.Notes
 	c.WaitsRunOut += o.WaitsRunOut
 	c.MinHolds += o.MinHolds
+	c.Detached += o.Detached
+	c.Reuses += o.Reuses
+	c.Turns += o.Turns
+	c.Outwaited += o.Outwaited
 	c.Strays += o.Strays
 	c.Acked += o.Acked
 	c.Lost += o.Lost
@@ -97,28 +104,26 @@ func (r *Report) Failf(rule Rule, format string, args ...any) {
 
 // Config is what the checks need beside the history.
 type Config struct {
-	TTL        time.Duration // of the workers' leases
+	TTL        time.Duration // the workers' Config.TTL
 	MinUpdates int           // fewer acknowledged updates fail the run
 	Timeout    time.Duration // for the linearizability of one name; running out fails the run
 	PictureDir string        // where a name that is not linearizable is drawn, if anywhere
-	// Doubles is set if etcd may apply a request twice that a worker sent once. Only a sweep finds such a record.
-	Doubles bool
-	// Exact is set if time is fake, and the workers write down each Loss.
+	// Exact is set if time is fake, and the history has each Loss, Hint and Hazard.
 	Exact bool
-	// RenewEvery is the workers' renewal period. It is needed with Exact, or if etcd's quota may be full.
+	// RenewEvery is the workers' Config.RenewEvery, or 0 for the default.
 	RenewEvery time.Duration
 }
 
 // Run applies every rule that a history can decide, which is all but Recovery. The events are in order of time.
 func Run(events []history.Event, cfg Config) Report {
 	var r Report
-	f := gather(events)
+	f := gather(events, cfg)
 	checkRemovals(f, &r)
 	checkLinearizable(f, cfg, &r)
 	checkTokens(f, &r)
 	checkUpdates(f, &r)
 	checkBeliefs(f, &r)
-	checkOrphans(f, cfg, &r)
+	checkOrphans(f, &r)
 	checkExclusive(f, &r)
 	checkBank(f, &r)
 	checkSets(f, &r)
@@ -127,7 +132,7 @@ func Run(events []history.Event, cfg Config) Report {
 	checkMinHold(f, &r)
 	checkNotes(f, &r)
 	if cfg.Exact {
-		checkExact(f, cfg, &r)
+		checkExact(f, &r)
 	}
 	for _, e := range f.byKind[history.Bug] {
 		r.Failf(API, "%s at %v: %s", e.Process, e.At, e.Detail)
@@ -165,6 +170,7 @@ func checkProgress(f *facts, cfg Config, r *Report) {
 		{len(f.renewals), "no Lock was seen to renew itself"}, // a lock that lapses breaks no other rule
 		{r.Batches, "no transaction served several locks"},
 		{r.Sharings, "no lease was shared"},
+		{r.Reuses, "no detached grant's lease was used again"},
 		{r.Transfers, "no transfer was made"},
 		{r.Observed, "Observe showed nothing"},
 		{r.Notes, "no note was seen"},

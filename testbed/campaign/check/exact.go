@@ -1,7 +1,7 @@
 package check
 
-// The rules in this file say that the library does no less than it should, and in time. A starved machine would break
-// them, so they apply only where time is exact.
+// The rules in this file and in turn.go say that the library does no less than it should, and in time. A starved machine
+// would break them, so they apply only where time is exact.
 
 import (
 	"maps"
@@ -11,54 +11,38 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/campaign/history"
 )
 
-const (
-	// slowKeepAlive is to a keepalive what the workload's limit for a Trouble is to other requests.
-	slowKeepAlive = 250 * time.Millisecond
-	// trimEvery is a third of the usual time between the ends of a Client's idle leases, which has jitter, and is
-	// shorter if they are many.
-	trimEvery = 10 * time.Second
-)
+// An idle lease is renewed for mainIdle if it has the configured TTL, and otherwise for otherIdle.
+const mainIdle, otherIdle = 10 * time.Minute, 30 * time.Second
 
-func checkExact(f *facts, cfg Config, r *Report) {
-	f = f.withKeepAliveTroubles()
-	checkNotice(f, cfg, r)
-	checkKept(f, cfg, r)
-	checkGuest(f, cfg, r)
+func checkExact(f *facts, r *Report) {
+	checkTurns(f, r)
+	checkIdleNames(f, r)
+	checkTrust(f, r)
+	f = f.withRenewals()
+	checkNotice(f, r)
+	checkKept(f, r)
+	checkGuest(f, r)
 }
 
-// withKeepAliveTroubles returns a copy in which it is also trouble if a keepalive got no prompt answer that counts.
-func (f *facts) withKeepAliveTroubles() *facts {
-	with := *f
-	with.troubles = map[string][]window{}
-	for worker, troubles := range f.troubles {
-		with.troubles[worker] = slices.Clone(troubles)
-	}
-	for _, sent := range f.byKind[history.KeepAlive] {
-		due := sent.At.Add(slowKeepAlive)
-		if !slices.ContainsFunc(f.byLease[sent.Lease], func(e history.Event) bool {
-			if e.Kind != history.Promise || e.Start < sent.At || e.At > due {
-				return false
-			}
-			deposed, _ := f.termEnded(e)
-			return !deposed
-		}) {
-			with.troubles[sent.Process] = append(with.troubles[sent.Process], window{sent.At, due})
+// checkTrust lets a Client refuse its endpoints only if some gave it no answer. One stray among three is outvoted.
+func checkTrust(f *facts, r *Report) {
+	const believedFor = time.Second // an inquiry's refusal
+	for _, e := range f.byKind[history.Distrust] {
+		if !f.troubled(e.Process, e.Start.Add(-believedFor), e.At) {
+			r.Failf(API, "%s at %v, though all its requests were answered: %s", e.Process, e.At, e.Detail)
 		}
 	}
-	for _, troubles := range with.troubles {
-		slices.SortFunc(troubles, byStart)
-	}
-	return &with
 }
 
 // checkNotice allows for a silent watch, so that only the next renewal's read finds the removal. Nothing tells the holder
 // of a detached grant.
-func checkNotice(f *facts, cfg Config, r *Report) {
+func checkNotice(f *facts, r *Report) {
 	for _, rec := range f.records {
-		if rec.grant == nil || rec.believed <= rec.end.to || rec.detached() {
+		if rec.grant == nil || rec.believed <= rec.end.to {
 			continue
 		}
-		if calm := f.longestCalm(rec.grant.Process, rec.end.to.Add(cfg.RenewEvery), rec.believed); calm > prompt {
+		_, renewEvery := f.periods(rec.lease)
+		if calm := f.longestCalm(rec.grant.Process, rec.end.to.Add(renewEvery), rec.believed); calm > prompt {
 			r.Failf(Notice, "%s still counted on %v at %v, after %v of calm; it had been gone since %v",
 				rec.grant.Process, rec.Grant, rec.believed, calm, rec.end.to)
 		}
@@ -66,8 +50,8 @@ func checkNotice(f *facts, cfg Config, r *Report) {
 }
 
 // checkKept looks at the locks that were lost with all their records in place. Only a deadline can do that, and then a
-// renewal has been due for nine tenths of a TTL less a renewal period.
-func checkKept(f *facts, cfg Config, r *Report) {
+// renewal has been due for nine tenths of a TTL less a renewal period. Or else a Detach had an unknown outcome.
+func checkKept(f *facts, r *Report) {
 	validUntil := map[history.Grant]history.Time{}
 	for _, e := range f.byKind[history.Belief] {
 		validUntil[e.Grant] = max(validUntil[e.Grant], e.Until)
@@ -76,25 +60,40 @@ func checkKept(f *facts, cfg Config, r *Report) {
 		rec := f.byGrant[e.Grant]
 		if rec == nil || rec.grant == nil || slices.ContainsFunc(f.records, func(other *record) bool {
 			return other.grant != nil && other.grant.ID == rec.grant.ID && other.end.from <= e.At
+		}) || slices.ContainsFunc(rec.calls, func(c *call) bool {
+			return c.Op == history.OpDetach && c.At <= e.At && f.troubled(c.Process, c.At, e.At)
 		}) {
 			continue
 		}
-		if until := validUntil[e.Grant]; e.At < until {
+		ttl, renewEvery := f.periods(rec.lease)
+		due := e.At.Add(renewEvery - ttl/10*9)
+		switch until, calm := validUntil[e.Grant], f.longestCalm(e.Process, due, e.At); {
+		case e.At < until:
 			r.Failf(Kept, "%s lost %v at %v, with its record in place and valid until %v", e.Process, e.Grant, e.At, until)
-		} else if calm := f.longestCalm(e.Process, e.At.Add(cfg.RenewEvery-cfg.TTL/10*9), e.At); calm > prompt {
+		case calm > prompt:
 			r.Failf(Kept, "%s lost %v at %v, with its record in place and %v of calm to renew it in",
 				e.Process, e.Grant, e.At, calm)
+		case !f.hazard(e.Process, due, e.At):
+			r.Failf(Kept, "%s lost %v at %v, with its record in place, though a new connection could have renewed it",
+				e.Process, e.Grant, e.At)
 		}
 	}
 }
 
-// checkGuest counts the leases that each worker let end for no reason of their own. Each minimum hold may add one, and
-// so does the trimming of idle leases.
-func checkGuest(f *facts, cfg Config, r *Report) {
-	ended, allowed := map[string]int{}, map[string]int{}
-	for lease := range f.byLease {
-		if worker, life := f.leaseLife(lease, cfg.TTL); worker != "" && !f.mayEnd(worker, lease, life) {
-			ended[worker]++
+// hazard reports whether a fault in a span may have cost a worker a lock. Silent connections and a stray cluster are
+// trouble, but no hazard.
+func (f *facts) hazard(worker string, from, to history.Time) bool {
+	return slices.ContainsFunc(f.byKind[history.Hazard], func(e history.Event) bool {
+		return (e.Detail == "" || e.Detail == worker) && e.Start <= to && e.Until >= from
+	})
+}
+
+// checkGuest counts the leases that each worker let end for no reason of their own. Each minimum hold may add one.
+func checkGuest(f *facts, r *Report) {
+	ended, allowed := map[string][]int64{}, map[string]int{}
+	for _, lease := range slices.Sorted(maps.Keys(f.byLease)) {
+		if worker := f.made(lease).Process; worker != "" && !f.mayEnd(lease) {
+			ended[worker] = append(ended[worker], lease)
 		}
 	}
 	for _, e := range f.byKind[history.Call] {
@@ -103,32 +102,40 @@ func checkGuest(f *facts, cfg Config, r *Report) {
 		}
 	}
 	for _, worker := range slices.Sorted(maps.Keys(ended)) {
-		signs := f.signs[worker]
-		if most := allowed[worker] + int(signs.to.Sub(signs.from)/trimEvery); ended[worker] > most {
-			r.Failf(Guest, "%s let %d leases end with no Close, Detach or trouble; minimum holds and trimming explain %d",
-				worker, ended[worker], most)
+		if len(ended[worker]) > allowed[worker] {
+			r.Failf(Guest, "%s let the leases %x end early, with no Close, Detach or trouble; minimum holds explain %d",
+				worker, ended[worker], allowed[worker])
 		}
 	}
 }
 
-// leaseLife returns the worker that was granted a lease, if any, and the time from then until a TTL after its last promise.
-func (f *facts) leaseLife(lease int64, ttl time.Duration) (worker string, life window) {
+// mayEnd reports whether a lease was made for a Detach, had long been idle or was ended by etcd, or its worker died, had
+// trouble or closed a Client in its life. That life lasts until a TTL after its last promise.
+func (f *facts) mayEnd(lease int64) bool {
+	made := f.made(lease)
+	worker, life, used, idle := made.Process, window{from: made.Start}, made.Start, otherIdle
+	if made.TTL == f.cfg.TTL {
+		idle = mainIdle
+	}
 	for _, e := range f.byLease[lease] {
-		if e.Kind == history.Promise {
-			if worker == "" {
-				worker, life.from = e.Process, e.Start
-			}
-			life.to = e.At.Add(ttl)
+		switch e.Kind {
+		case history.Promise:
+			life.to = e.At.Add(made.TTL)
+		case history.Attempt:
+			used = e.Start
 		}
 	}
-	return worker, life
+	return life.to.Sub(used) >= idle || f.endedEarly(lease, life) ||
+		f.signs[worker].to <= life.to || f.troubled(worker, life.from, life.to) ||
+		slices.ContainsFunc(f.calls, func(c *call) bool {
+			return c.Process == worker && (c.Op == history.OpClose && c.At <= life.to && c.ret.At >= life.from ||
+				c.Op == history.OpDetach && c.At <= made.Start && c.ret.At >= made.At)
+		})
 }
 
-// mayEnd reports whether a lease went with a detached grant, or its worker died, had trouble or closed a Client in its life.
-func (f *facts) mayEnd(worker string, lease int64, life window) bool {
-	return f.signs[worker].to <= life.to || f.longestCalm(worker, life.from, life.to) < life.to.Sub(life.from) ||
-		slices.ContainsFunc(f.records, func(rec *record) bool { return rec.lease == lease && rec.detached() }) ||
-		slices.ContainsFunc(f.calls, func(c *call) bool {
-			return c.Op == history.OpClose && c.Process == worker && c.At <= life.to && c.ret.At >= life.from
-		})
+// endedEarly reports whether etcd ended a lease within a span, and before its promise had run out.
+func (f *facts) endedEarly(lease int64, within window) bool {
+	return slices.ContainsFunc(f.byLease[lease], func(e history.Event) bool {
+		return e.Kind == history.LeaseEnd && e.At >= within.from && e.At <= within.to && e.At < f.promised(lease, never)
+	})
 }

@@ -39,11 +39,15 @@ type record struct {
 	removal cause
 
 	grant    *call        // nil for a stray: a record that was returned to nobody
+	detach   *call        // the Detach that returned it
 	calls    []*call      // the others that were given its Grant
 	believed history.Time // when a holder last counted on it
 
-	movedFrom, movedTo *record // WithMinHold puts a new record in place of one that is released early
+	movedFrom, movedTo *record // Detach, or a release within WithMinHold, puts a new record in place of the old
 }
+
+// given reports whether the record was returned to a caller.
+func (rec *record) given() bool { return rec.grant != nil || rec.detach != nil }
 
 // storedAt reports whether etcd had the record at a revision.
 func (rec *record) storedAt(revision int64) bool {
@@ -60,21 +64,25 @@ func (rec *record) request() request { return request{rec.lease, rec.Name, rec.H
 
 // facts is a history, indexed.
 type facts struct {
+	cfg      Config
 	byKind   map[history.Kind][]history.Event
 	byLease  map[int64][]history.Event
 	calls    []*call
 	records  []*record // by revision
 	byGrant  map[history.Grant]*record
 	byName   map[string][]*record
-	troubles map[string][]window     // by worker, in order of their start
-	stops    map[string][]window     // those in which it did not run; they may overlap
-	killed   map[string]history.Time // the last sign of each worker that died in a call
-	signs    map[string]window       // from the first event of each process to its last
-	renewals []history.Event         // the beliefs that show a deadline to have moved
+	troubles map[string][]window // by worker, in order of their start
+	// renewalTroubles adds the keepalives that got no prompt answer that counts.
+	renewalTroubles map[string][]window
+	stops           map[string][]window     // those in which it did not run; they may overlap
+	killed          map[string]history.Time // the last sign of each worker that died in a call
+	signs           map[string]window       // from the first event of each process to its last
+	renewals        []history.Event         // the beliefs that show a deadline to have moved
 }
 
-func gather(events []history.Event) *facts {
+func gather(events []history.Event, cfg Config) *facts {
 	f := &facts{
+		cfg:      cfg,
 		byKind:   map[history.Kind][]history.Event{},
 		byLease:  map[int64][]history.Event{},
 		byGrant:  map[history.Grant]*record{},
@@ -158,6 +166,8 @@ func (f *facts) gatherCalls(events []history.Event) {
 			}
 			if rec := f.byGrant[c.ret.Grant]; rec != nil && c.granted() {
 				rec.grant = c
+			} else if rec != nil && c.Op == history.OpDetach {
+				rec.detach = c
 			}
 		}
 	}
@@ -187,13 +197,7 @@ func (f *facts) askers(rec *record) []*call {
 	if rec.grant != nil {
 		return []*call{rec.grant}
 	}
-	var owner string // of the lease
-	for _, e := range f.byLease[rec.lease] {
-		if e.Kind == history.Promise {
-			owner = e.Process
-			break
-		}
-	}
+	owner := f.made(rec.lease).Process
 	var calls []*call
 	for _, c := range f.calls {
 		if c.Op.Acquires() && c.Grant.Name == rec.Name && c.Grant.Holder == rec.Holder && c.At <= rec.put.to &&
@@ -216,6 +220,22 @@ func (f *facts) gatherBeliefs() {
 		}
 		until[e.Grant] = e
 	}
+}
+
+// made returns the first promise of a lease, which tells who made it, when, and with what TTL. It is zero if there is none.
+func (f *facts) made(lease int64) history.Event {
+	for _, e := range f.byLease[lease] {
+		if e.Kind == history.Promise {
+			return e
+		}
+	}
+	return history.Event{}
+}
+
+// periods returns a lease's TTL, and the time between its renewals.
+func (f *facts) periods(lease int64) (ttl, renewEvery time.Duration) {
+	ttl = cmp.Or(f.made(lease).TTL, f.cfg.TTL)
+	return ttl, min(cmp.Or(f.cfg.RenewEvery, f.cfg.TTL/10*3), ttl/10*3)
 }
 
 // onLease reports whether an event of that kind about the lease was written by then.

@@ -6,7 +6,7 @@ import "github.com/etcdlock/etcdlock/testbed/campaign/history"
 func checkTokens(f *facts, r *Report) {
 	earlier := map[string][]*call{}
 	for _, c := range f.calls {
-		if !c.granted() {
+		if !c.granted() && (c.Op != history.OpDetach || c.ret.Outcome != history.OK) {
 			continue
 		}
 		g := c.ret.Grant

@@ -85,7 +85,7 @@ func checkLinearizable(f *facts, cfg Config, r *Report) {
 		if c.Grant.Name != "" && all[c.Grant.Name] == nil {
 			all[c.Grant.Name] = []porcupine.Operation{} // so that List speaks of it too
 		}
-		told := c.granted() || c.ret.Outcome == history.Held
+		told := c.granted() || c.ret.Outcome == history.Held || c.Op == history.OpDetach && c.ret.Outcome == history.OK
 		if told && (f.byGrant[c.ret.Grant] == nil || c.ret.Grant.Name != c.Grant.Name) {
 			r.Failf(Linearizable, "%s's %s of %s told of %v, which etcd never stored there",
 				c.Process, c.Op, c.Grant.Name, c.ret.Grant)
@@ -101,7 +101,11 @@ func checkLinearizable(f *facts, cfg Config, r *Report) {
 	}
 	for _, e := range f.renewals {
 		// A deadline is good only if the record was there when the TTL that leads up to it began.
-		all.add(e.Grant.Name, min(e.Until.Add(-cfg.TTL), e.At), e.At, step{effect: sees, grant: e.Grant, label: e.Process + " renewed"})
+		ttl := cfg.TTL
+		if rec := f.byGrant[e.Grant]; rec != nil {
+			ttl, _ = f.periods(rec.lease)
+		}
+		all.add(e.Grant.Name, min(e.Until.Add(-ttl), e.At), e.At, step{effect: sees, grant: e.Grant, label: e.Process + " renewed"})
 	}
 	for _, name := range slices.Sorted(maps.Keys(all)) {
 		switch porcupine.CheckOperationsTimeout(model, all[name], cfg.Timeout) {
@@ -115,9 +119,12 @@ func checkLinearizable(f *facts, cfg Config, r *Report) {
 
 // addRecord adds what etcd did and no call owned up to.
 func (s steps) addRecord(f *facts, rec *record) {
-	if rec.movedFrom != nil {
+	switch {
+	case rec.detach != nil:
+		s.add(rec.Name, rec.detach.At, rec.detach.ret.At, step{replaces, rec.Grant, "detached", rec.detach.Grant})
+	case rec.movedFrom != nil:
 		s.add(rec.Name, rec.put.from, rec.put.to, step{replaces, rec.Grant, "moved", rec.movedFrom.Grant})
-	} else if rec.grant == nil {
+	case rec.grant == nil:
 		s.add(rec.Name, rec.put.from, rec.put.to, step{effect: creates, grant: rec.Grant, label: "stray"})
 	}
 	if rec.removal == notRemoved || rec.movedTo != nil {

@@ -70,7 +70,9 @@ func checkNotes(f *facts, r *Report) {
 	}
 }
 
-// heldAt reports whether the record was returned to a caller, who had not begun to release it by then.
+// heldAt reports whether the record was returned to a caller, who had not begun to release or detach it by then.
 func (rec *record) heldAt(t history.Time) bool {
-	return rec.grant != nil && !slices.ContainsFunc(rec.calls, func(c *call) bool { return c.Op.Releases() && c.At <= t })
+	return rec.given() && !slices.ContainsFunc(rec.calls, func(c *call) bool {
+		return (c.Op.Releases() || c.Op == history.OpDetach) && c.At <= t
+	})
 }

@@ -15,7 +15,7 @@ const (
 	byCampaign cause = "the campaign"
 	byEtcd     cause = "etcd, with its lease"
 	byCleanUp  cause = "the clean-up of a stray"
-	byMove     cause = "its release, which left a record for its minimum hold"
+	byMove     cause = "its move to another lease"
 	byNobody   cause = "nobody who had the right"
 )
 
@@ -41,10 +41,11 @@ func (f *facts) causeOfRemoval(rec *record) cause {
 		// Client.Release knows nothing but what etcd tells it, so its ErrLost says that it deleted nothing. It cannot
 		// know of a copy whose answer the etcd client kept from it.
 		denied := c.Op == history.OpReleaseGrant && c.ret.Outcome == history.Lost && !f.during(c, history.Resent)
-		return c.Op.Releases() && c.At <= rec.end.to && !denied
+		gaveUp := c.Op == history.OpDetach && c.ret.Outcome != history.OK // after an unknown outcome
+		return (c.Op.Releases() || gaveUp) && c.At <= rec.end.to && !denied
 	}):
 		return byRelease
-	case rec.grant == nil:
+	case !rec.given():
 		return byCleanUp
 	}
 	return byNobody
@@ -52,8 +53,9 @@ func (f *facts) causeOfRemoval(rec *record) cause {
 
 // mayMove reports whether a record's holder had the right to write it again.
 func (rec *record) mayMove() bool {
-	return rec.grant != nil && rec.grant.MinHold > 0 && rec.movedTo.Holder == rec.Holder &&
-		slices.ContainsFunc(rec.calls, func(c *call) bool { return c.Op.Releases() && c.At <= rec.end.to })
+	return rec.grant != nil && rec.movedTo.Holder == rec.Holder && slices.ContainsFunc(rec.calls, func(c *call) bool {
+		return (c.Op == history.OpDetach || c.Op.Releases() && rec.grant.MinHold > 0) && c.At <= rec.end.to
+	})
 }
 
 // wentWithLease tells the end of a lease from a delete, which look alike to a watch. The observer hangs a key of its

@@ -1,10 +1,6 @@
 package check
 
-import (
-	"slices"
-
-	"github.com/etcdlock/etcdlock/testbed/campaign/history"
-)
+import "github.com/etcdlock/etcdlock/testbed/campaign/history"
 
 // checkSets looks at every record that a DoAll or a DoAny put, returned to it or not. Only a holder that no other call
 // uses tells which those are.
@@ -34,10 +30,9 @@ func checkSets(f *facts, r *Report) {
 				}
 			}
 		case e.Op == history.OpDoAny:
-			records = slices.DeleteFunc(records, f.onRevivedLease)
 			for i, rec := range records {
 				for _, earlier := range records[:i] {
-					if earlier.storedAt(int64(rec.Token)) {
+					if earlier.storedAt(int64(rec.Token)) && !f.mayBeLate(e, earlier, rec) {
 						r.Failf(Sets, "DoAny of %v took both %v and %v", e.Names, earlier.Grant, rec.Grant)
 					}
 				}
@@ -46,10 +41,8 @@ func checkSets(f *facts, r *Report) {
 	}
 }
 
-// onRevivedLease reports a stray that was put after its lease had ended. A late copy of a lease's grant brings it back
-// without its guard, and nothing then stops a late copy of a lock's.
-func (f *facts) onRevivedLease(rec *record) bool {
-	return rec.grant == nil && slices.ContainsFunc(f.byLease[rec.lease], func(e history.Event) bool {
-		return e.Kind == history.LeaseEnd && e.Revision < int64(rec.Token)
-	})
+// mayBeLate reports whether one of a DoAny's two records may be the work of a request that it had given up on. Those are
+// left to the rule for orphans.
+func (f *facts) mayBeLate(doAny history.Event, earlier, later *record) bool {
+	return f.withRenewals().troubled(doAny.Process, doAny.At, later.put.to) && (earlier.grant == nil || later.grant == nil)
 }

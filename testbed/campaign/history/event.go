@@ -14,14 +14,16 @@ type Kind string
 // Written by a worker about the library's API.
 const (
 	// Call has ID, Op and Grant, and comes before the call is made. An acquisition has Names, of Grant only the holder,
-	// and its options. OpDoEnd has Names too, and OpListPrefix has Prefix.
+	// its options, and as Until any deadline of its context. OpDoEnd has Names too, and OpListPrefix has Prefix.
 	Call Kind = "call"
-	// Return has ID and Outcome; Grant as granted, refused or inspected, with Note and, as Start, Since; Listed; and the
+	// Return has ID and Outcome; Grant as granted, detached, refused or inspected, with Note and, as Start, Since; Listed; and the
 	// error as Detail.
 	Return Kind = "return"
 
 	Observed Kind = "observed" // the Observe with this ID yielded Grant; a slow reader asks for no more before Until
 	Belief   Kind = "belief"   // the library, asked at Start, said that Grant is held; Until, if it tells; Op, if detached
+	Extended Kind = "extended" // Client.Renew, called at Start, said that Grant can be trusted until Until
+	Distrust Kind = "distrust" // the call made at Start failed with ErrWrongCluster
 	Loss     Kind = "loss"     // OnEvent said that the Lock of Grant was lost, for the reason in Detail
 	Acked    Kind = "acked"    // the resource acknowledged update ID of Grant
 	Bug      Kind = "bug"      // Detail: a broken promise that the worker could see by itself
@@ -29,12 +31,14 @@ const (
 
 // Written by a worker about its gRPC traffic, from beneath the library.
 const (
-	KeepAlive Kind = "keepalive"  // for Lease, before it is sent
+	KeepAlive Kind = "keepalive"  // for Lease, before it is sent; ID, if that Client.Renew sent it
+	Left      Kind = "left"       // etcd told a Client.Renew that Lease had TTL left, in answer to a request sent at Start
 	Promise   Kind = "promise"    // etcd gave Lease a TTL, by a grant or (with a Term) a keepalive sent at Start
 	Revoke    Kind = "revoke"     // for Lease, before it is sent
 	FailedTxn Kind = "failed-txn" // a transaction sent at Start got an error, so its outcome may be unknown
 	Resent    Kind = "resent"     // the etcd client hides that error from the library, and sends the transaction again
 	Attempt   Kind = "attempt"    // one sent at Start would put Grant on Lease; it got Revision, or its Outcome is Unknown
+	Claim     Kind = "claim"      // one sent at Start would put the hint of Grant.Name on Lease
 	Waiting   Kind = "waiting"    // a request sent at Start is slow, and may put Grant on Lease; its Trouble follows, unless the worker is killed
 	Trouble   Kind = "trouble"    // a request sent at Start was slow, or failed
 	Batch     Kind = "batch"      // a transaction with several nested ones was answered
@@ -47,6 +51,7 @@ const (
 	Witnessed Kind = "witnessed" // a key of the observer's was attached to Lease
 	LeaseEnd  Kind = "lease-end" // that key went at Revision, so Lease ended then
 	Probe     Kind = "probe"     // a linearizable read sent at Start saw Revision and Term
+	Hint      Kind = "hint"      // the hint of Grant.Name was put on Lease, or deleted if that is 0; only the simulation tells
 )
 
 // Written by the resource.
@@ -62,6 +67,8 @@ const (
 	Fault  Kind = "fault"  // Detail, from Start on
 	Frozen Kind = "frozen" // the worker named in Detail was stopped, or by its own account starved, from Start on
 	Remove Kind = "remove" // the campaign is about to delete the record Grant, as an operator might
+	// Hazard is a fault, from Start until Until, that may cost a lock of the worker named in Detail, or of any if that is empty.
+	Hazard Kind = "hazard"
 )
 
 // An Op is a call of the library.
@@ -148,7 +155,6 @@ type Event struct {
 	Cancelled bool          `json:"cancelled,omitzero"` // the call's context had ended, or its Client was closed
 
 	Names   []string       `json:"names,omitzero"`
-	Shared  bool           `json:"shared,omitzero"` // the lock may share its lease
 	Note    string         `json:"note,omitzero"`
 	MinHold time.Duration  `json:"minHold,omitzero"`
 	MaxWait *time.Duration `json:"maxWait,omitzero"`

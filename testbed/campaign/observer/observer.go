@@ -33,6 +33,11 @@ func RecordName(key []byte) (name string, ok bool) {
 	return name, RecordKey(name) == string(key)
 }
 
+// HintName returns the name whose hint has this key, if any has.
+func HintName(key []byte) (name string, ok bool) {
+	return strings.CutPrefix(string(key), LibraryPrefix+"next/")
+}
+
 // An Observer has a direct connection to each member, and takes each revision from whichever tells of it first.
 type Observer struct {
 	log     *history.Log
@@ -106,7 +111,7 @@ func (o *Observer) record(ctx context.Context, events []*clientv3.Event) {
 		case isWitness:
 			e.Kind = history.LeaseEnd
 			delete(o.witnessed, e.Lease) // a late copy of its grant can bring it back
-		case !isRecord: // a guard or a note
+		case !isRecord: // a note or a hint
 			continue
 		case put:
 			e.Kind = history.Put
@@ -157,16 +162,14 @@ func (o *Observer) Ask(ctx context.Context, request func(context.Context, *clien
 	}
 }
 
-// Records returns nil once etcd has none, and no notes. Open Clients may keep their leases, and the guards on them.
+// Records returns nil once etcd has none, and no notes or hints. Open Clients may keep their leases.
 func Records(ctx context.Context, member *clientv3.Client) error {
 	keys, err := member.Get(ctx, LibraryPrefix, clientv3.WithPrefix())
 	if err != nil {
 		return err
 	}
-	for _, kv := range keys.Kvs {
-		if !strings.HasPrefix(string(kv.Key), LibraryPrefix+"leases/") {
-			return fmt.Errorf("with the workers idle, etcd still has %v", kv)
-		}
+	if len(keys.Kvs) > 0 {
+		return fmt.Errorf("with the workers idle, etcd still has %v", keys.Kvs)
 	}
 	return nil
 }

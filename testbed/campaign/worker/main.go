@@ -29,7 +29,6 @@ func main() {
 	flag.StringVar(&cfg.Name, "name", "", "this process's name in the history")
 	flag.DurationVar(&cfg.TTL, "ttl", 0, "of the leases")
 	flag.Uint64Var(&cfg.Seed, "seed", 0, "of the workload")
-	flag.BoolVar(&cfg.ShareLeases, "share-leases", false, "set Config.ShareLeases")
 	etcd := clientv3.Config{Logger: zap.NewNop(), DialTimeout: time.Second}
 	flag.StringVar(&etcd.Username, "user", "", "in etcd, if it has passwords")
 	flag.StringVar(&etcd.Password, "password", "", "the user's")
@@ -42,7 +41,7 @@ func main() {
 	cfg.Resource = resource.Remote(*url)
 	cfg.Log, err = history.Create(*dir, cfg.Name)
 	must(err)
-	etcd.Endpoints, etcd.DialOptions = strings.Split(*endpoints, ","), workload.Tap(cfg.Log)
+	etcd.Endpoints, etcd.DialOptions = strings.Split(*endpoints, ","), workload.Tap(cfg.Log, 0)
 	// With a password, New logs in, which fails during many faults.
 	for cfg.Etcd, err = clientv3.New(etcd); err != nil; cfg.Etcd, err = clientv3.New(etcd) {
 		log.Print(err)

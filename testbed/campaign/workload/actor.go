@@ -28,7 +28,7 @@ func (a *actor) run(ctx context.Context, start time.Time) {
 }
 
 func (a *actor) turn(c *client) {
-	switch n := a.rng.IntN(28); {
+	switch n := a.rng.IntN(30); {
 	case a.cfg.Semaphore && a.rng.IntN(2) == 0:
 		patient := a.wish(history.OpDoAny, 4)
 		patient.timeout = 12 * time.Second
@@ -52,36 +52,38 @@ func (a *actor) turn(c *client) {
 		a.twins(c)
 	case n < 17:
 		a.crowd(c)
-	case n < 19:
-		w := a.wish(history.OpTryAcquire, 1)
-		w.MinHold = 0 // which rules Detach out
-		a.detach(c, a.acquire(c, w))
-	case n < 21:
-		if g, ok, err := a.resource.Take(); a.fine(err) && ok {
-			a.holdGrant(c, g, time.Time{})
+	case n < 20:
+		a.detach(c)
+	case n < 21: // The second and third may be given the lease of an earlier one.
+		for range 3 {
+			a.detach(c)
 		}
-	case n < 22:
+	case n < 23:
+		if g, ok, err := a.resource.Take(); a.fine(err) && ok {
+			a.holdGrant(c, g, a.cfg.TTL, time.Time{})
+		}
+	case n < 24:
 		a.list(c)
-	case n < 25:
+	case n < 27:
 		a.inspect(c)
 	case a.finished.Token == 0:
-	case n < 26: // by now the name may well have a new holder, with the same identity
+	case n < 28: // by now the name may well have a new holder, with the same identity
 		a.release(c, a.finished)
-	case n < 27:
+	case n < 29:
 		a.renew(c, a.finished)
 	default:
 		a.compare(c, a.finished)
 	}
 }
 
-// twins asks twice at once for one name, as one holder. On a shared lease the two records would look the same.
+// twins asks twice at once for one name, as one holder. The two records would look the same.
 func (a *actor) twins(c *client) {
 	first, second := a.anyWish(), a.anyWish()
 	first.Grant.Holder, second.Grant.Holder, second.Names[0] = sharedHolder, sharedHolder, first.Names[0]
 	a.together(c, first, second)
 }
 
-// crowd asks for more locks at once than a Client has shared leases, with some twins among them.
+// crowd asks for many locks at once, with some twins among them.
 func (a *actor) crowd(c *client) {
 	quiet := &actor{Worker: a.Worker, rng: a.rng, names: quietNames()}
 	wishes := []wish{a.anyWish()}
@@ -129,16 +131,40 @@ func (a *actor) stay(ctx context.Context) {
 	}
 }
 
+// queue waits patiently, again and again, mostly for the first of its names. The holds are long enough for a wait to last
+// some seconds, in which later ones could overtake it.
+func (a *actor) queue(ctx context.Context) {
+	for sleep(ctx, between(a.rng, 0, 300*time.Millisecond)) {
+		w := wish{Event: history.Event{Op: history.OpDo, Grant: history.Grant{Holder: a.newID()}, Names: a.names[:1]}}
+		w.timeout, w.hold = 12*time.Second, between(a.rng, 100*time.Millisecond, 900*time.Millisecond)
+		switch c := a.client.Load(); a.rng.IntN(8) {
+		case 0:
+			w.Op, w.Names = history.OpDoAll, a.names
+			a.do(c, w)
+		case 1:
+			w.Names = a.names[1:]
+			a.do(c, w)
+		case 2, 3, 4:
+			a.do(c, w)
+		default:
+			w.Op = history.OpAcquire
+			if lock := a.acquire(c, w); lock != nil {
+				a.holdFor(c, lock, pause{length: w.hold})
+			}
+		}
+	}
+}
+
 // A wish is an acquisition to be made: its Call event, and how long it may take.
 type wish struct {
 	history.Event
 	timeout time.Duration
+	hold    time.Duration // how long its work lasts, or 0 to draw that
 }
 
 // wish draws some names, which may repeat, and options.
 func (a *actor) wish(op history.Op, names int) wish {
-	w := wish{history.Event{Op: op, Grant: history.Grant{Holder: sharedHolder}}, a.timeout()}
-	w.Shared = a.cfg.ShareLeases || op != history.OpTryAcquire && op != history.OpAcquire
+	w := wish{Event: history.Event{Op: op, Grant: history.Grant{Holder: sharedHolder}}, timeout: a.timeout()}
 	for range names {
 		w.Names = append(w.Names, a.pickName())
 	}
@@ -147,6 +173,9 @@ func (a *actor) wish(op history.Op, names int) wish {
 	}
 	if a.rng.IntN(3) == 0 {
 		w.Note = "for " + a.newID()
+	}
+	if a.rng.IntN(5) == 0 { // so that a Client has several leases
+		w.TTL = []time.Duration{2 * time.Second, a.cfg.TTL + time.Second}[a.rng.IntN(2)]
 	}
 	if a.rng.IntN(12) == 0 {
 		w.MinHold = between(a.rng, 100*time.Millisecond, 1500*time.Millisecond)
@@ -167,6 +196,9 @@ func (w wish) options() []etcdlock.Option {
 	}
 	if w.Note != "" {
 		opts = append(opts, etcdlock.WithNote(w.Note))
+	}
+	if w.TTL > 0 {
+		opts = append(opts, etcdlock.WithTTL(w.TTL))
 	}
 	if w.MinHold > 0 {
 		opts = append(opts, etcdlock.WithMinHold(w.MinHold))

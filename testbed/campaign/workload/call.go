@@ -15,6 +15,7 @@ type call struct {
 	w   *Worker
 	ctx context.Context
 	op  history.Op
+	at  history.Time
 	ret history.Event
 }
 
@@ -25,7 +26,7 @@ func (w *Worker) call(ctx context.Context, op history.Op, g history.Grant) *call
 func (w *Worker) begin(ctx context.Context, e history.Event) *call {
 	e.Kind, e.ID = history.Call, w.newID()
 	w.log.Add(e)
-	return &call{w, ctx, e.Op, history.Event{Kind: history.Return, ID: e.ID, Op: e.Op}}
+	return &call{w, ctx, e.Op, w.log.Now(), history.Event{Kind: history.Return, ID: e.ID, Op: e.Op}}
 }
 
 // end records the result, and reports whether the call succeeded.
@@ -46,6 +47,8 @@ func (c *call) end(err error) bool {
 		c.ret.Outcome = history.Lost
 	case outOfTime(err), errors.Is(err, etcdlock.ErrUnavailable), errors.Is(err, etcdlock.ErrClosed):
 	case errors.Is(err, rpctypes.ErrNoSpace) && c.w.cfg.MayLackSpace && c.needsSpace():
+	case errors.Is(err, etcdlock.ErrWrongCluster) && c.w.cfg.RightCluster != 0:
+		c.w.log.Add(history.Event{Kind: history.Distrust, Start: c.at, Detail: err.Error()})
 	default:
 		c.w.bugf("%s failed with an error that no fault here should cause: %v", c.op, err)
 	}
@@ -58,7 +61,7 @@ func (c *call) end(err error) bool {
 
 // needsSpace holds for a release only as WithMinHold makes one, by a put.
 func (c *call) needsSpace() bool {
-	return c.op.Acquires() || c.op == history.OpRelease || c.op == history.OpDoEnd
+	return c.op.Acquires() || c.op == history.OpDetach || c.op == history.OpRelease || c.op == history.OpDoEnd
 }
 
 func outOfTime(err error) bool {

@@ -1,6 +1,7 @@
 package workload
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -64,7 +65,9 @@ func (j *job) work(held context.Context, token etcdlock.Token, names ...string) 
 	}
 	j.call.ret.Grant = j.grants[0]
 	j.call.end(nil)
-	j.update(j.pause(), func() {
+	p := j.pause()
+	p.length = cmp.Or(j.wish.hold, p.length)
+	j.update(p, func() {
 		if asked := j.log.Now(); held.Err() == nil {
 			for _, g := range j.grants {
 				j.log.Add(history.Event{Kind: history.Belief, Grant: g, Start: asked})

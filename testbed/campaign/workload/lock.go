@@ -1,6 +1,7 @@
 package workload
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -17,6 +18,7 @@ func (a *actor) acquire(c *client, w wish) *etcdlock.Lock {
 	if w.Op == history.OpTryAcquire {
 		acquire = c.TryAcquire
 	}
+	w.Until = a.log.Now().Add(w.timeout)
 	call := a.begin(ctx, w.Event)
 	lock, err := acquire(ctx, w.Names[0], w.options()...)
 	if err == nil {
@@ -52,6 +54,9 @@ func (a *actor) holdFor(c *client, lock *etcdlock.Lock, p pause) {
 	if a.cfg.Simulated && a.rng.IntN(4) == 0 {
 		a.judge(g, lock.Cmp())
 	}
+	if a.rng.IntN(6) == 0 { // This must keep no other lock on the lease alive.
+		a.renew(c, g)
+	}
 	a.releaseLock(c, lock)
 }
 
@@ -66,36 +71,42 @@ func (a *actor) releaseLock(c *client, lock *etcdlock.Lock) {
 	c.events.released(a.finished)
 }
 
-// detach hands half of its grants on, to whichever worker takes them.
-func (a *actor) detach(c *client, lock *etcdlock.Lock) {
+// detach takes a lock and detaches it. It hands some of its grants on, to whichever worker takes them, and abandons a few.
+func (a *actor) detach(c *client) {
+	w := a.wish(history.OpTryAcquire, 1)
+	w.MinHold = 0 // which rules Detach out
+	lock := a.acquire(c, w)
 	if lock == nil {
 		return
 	}
-	g := history.Grant(lock.Grant())
-	if a.cfg.ShareLeases {
-		if _, err := lock.Detach(); !errors.Is(err, etcdlock.ErrInvalid) && (err == nil || lock.Err() == nil) {
-			a.bugf("Detach of %v on a shared lease returned %v", g, err)
-		}
-		a.hold(c, lock)
-		return
-	}
-	call := a.call(context.Background(), history.OpDetach, g)
+	ttl, began := cmp.Or(w.TTL, a.cfg.TTL), time.Now()
+	call := a.call(context.Background(), history.OpDetach, history.Grant(lock.Grant()))
 	validUntil, err := lock.Detach()
+	g := history.Grant(lock.Grant())
+	if err == nil {
+		call.ret.Grant = g
+	}
 	if !call.end(err) {
-		a.releaseLock(c, lock)
+		a.hold(c, lock) // It may still be held.
 		return
 	}
-	if a.rng.IntN(2) == 0 {
+	if lasts := validUntil.Sub(began); lasts < ttl/10*9 {
+		a.bugf("%v was detached for %v, and its TTL is %v", g, lasts, ttl)
+	}
+	switch n := a.rng.IntN(8); {
+	case n == 0:
+		return
+	case n < 4:
 		if taken, err := a.resource.Offer(g); a.fine(err) && taken {
 			return
 		}
 	}
-	a.holdGrant(c, g, validUntil)
+	a.holdGrant(c, g, ttl, validUntil)
 }
 
-func (a *actor) holdGrant(c *client, g history.Grant, validUntil time.Time) {
+func (a *actor) holdGrant(c *client, g history.Grant, ttl time.Duration, validUntil time.Time) {
 	a.update(a.pause(), func() {
-		if time.Until(validUntil) < a.cfg.TTL*4/5 {
+		if time.Until(validUntil) < ttl*4/5 {
 			if until, ok := a.renew(c, g); ok {
 				validUntil = until
 			}
@@ -114,7 +125,10 @@ func (a *actor) renew(c *client, g history.Grant) (validUntil time.Time, ok bool
 	ctx, cancel := a.context()
 	defer cancel()
 	call := a.call(ctx, history.OpRenew, g)
-	validUntil, err := c.Renew(ctx, etcdlock.Grant(g))
+	validUntil, err := c.Renew(context.WithValue(ctx, renewKey{}, call.ret.ID), etcdlock.Grant(g))
+	if err == nil {
+		a.log.Add(history.Event{Kind: history.Extended, Grant: g, Start: call.at, Until: a.log.TimeOf(validUntil)})
+	}
 	return validUntil, call.end(err)
 }
 

@@ -28,7 +28,7 @@ func (a *actor) inspect(c *client) {
 }
 
 func (a *actor) list(c *client) {
-	ctx, cancel := context.WithTimeout(context.Background(), 4*a.timeout()) // it reads twenty shards in turn
+	ctx, cancel := context.WithTimeout(context.Background(), 4*a.timeout()) // it reads twenty shards
 	defer cancel()
 	e, grants := history.Event{Op: history.OpList}, c.List(ctx)
 	if a.rng.IntN(2) == 0 {
@@ -67,6 +67,8 @@ func (a *actor) judge(g history.Grant, held clientv3.Cmp) {
 	switch {
 	case err != nil: // etcd's own, of which the library promises nothing
 		err = fmt.Errorf("%w: %s", etcdlock.ErrUnavailable, err.Error())
+	case isStray(resp.Header, a.cfg.RightCluster):
+		err = etcdlock.ErrUnavailable
 	case !resp.Succeeded:
 		err = etcdlock.ErrLost
 	}

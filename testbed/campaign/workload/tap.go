@@ -23,26 +23,32 @@ const slow = 250 * time.Millisecond
 
 type tap struct {
 	log       *history.Log
+	cluster   uint64
 	firstSent *sync.Map // of each lease's grant, by ID
 }
 
+// renewKey marks the context of a Client.Renew with the ID of that call.
+type renewKey struct{}
+
+var errStray = errors.New("a stray cluster answered")
+
+// isStray reports whether another cluster than the right one answered. If that is 0, there is no other.
+func isStray(header *pb.ResponseHeader, right uint64) bool {
+	return right != 0 && header.GetClusterId() != right
+}
+
 // Tap returns the options for a worker's etcd client. They write down, from beneath the library, what it asked of etcd
-// and what etcd promised. A request is in the history before it is sent, and a reply before the library sees it.
-func Tap(log *history.Log) []grpc.DialOption {
-	t := tap{log, &sync.Map{}}
+// and what etcd promised. A request is in the history before it is sent, and a reply before the library sees it. If
+// cluster is set, the answers of any other promise nothing.
+func Tap(log *history.Log, cluster uint64) []grpc.DialOption {
+	t := tap{log, cluster, &sync.Map{}}
 	return []grpc.DialOption{grpc.WithChainUnaryInterceptor(t.unary), grpc.WithChainStreamInterceptor(t.stream)}
 }
 
 func (t tap) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn,
 	invoke grpc.UnaryInvoker, opts ...grpc.CallOption,
 ) error {
-	if revoke, ok := req.(*pb.LeaseRevokeRequest); ok {
-		t.log.Add(history.Event{Kind: history.Revoke, Lease: revoke.ID})
-	}
-	sent := t.log.Now()
-	if grant, ok := req.(*pb.LeaseGrantRequest); ok {
-		t.firstSent.LoadOrStore(grant.ID, sent)
-	}
+	sent := t.sending(ctx, req)
 	waiting := time.AfterFunc(slow, func() {
 		e := history.Event{Kind: history.Waiting, Start: sent}
 		t.log.Add(e)
@@ -54,16 +60,50 @@ func (t tap) unary(ctx context.Context, method string, req, reply any, cc *grpc.
 	if !waiting.Stop() || t.log.Now().Sub(sent) > slow || err != nil && ctx.Err() == nil {
 		t.log.Add(history.Event{Kind: history.Trouble, Start: sent, Detail: fmt.Sprint(path.Base(method), ": ", err)})
 	}
+	failure := err
+	if r, ok := reply.(interface{ GetHeader() *pb.ResponseHeader }); ok && err == nil && isStray(r.GetHeader(), t.cluster) {
+		failure = errStray
+	}
 	switch req := req.(type) {
 	case *pb.LeaseGrantRequest:
-		t.leaseGrant(sent, req, reply.(*pb.LeaseGrantResponse), err)
+		t.leaseGrant(sent, req, reply.(*pb.LeaseGrantResponse), failure)
+	case *pb.LeaseKeepAliveRequest: // as it is sent with a password
+		if failure == nil {
+			t.keptAlive(sent, reply.(*pb.LeaseKeepAliveResponse))
+		}
+	case *pb.LeaseTimeToLiveRequest:
+		if left := reply.(*pb.LeaseTimeToLiveResponse); failure == nil && left.TTL > 0 && ctx.Value(renewKey{}) != nil {
+			t.log.Add(history.Event{Kind: history.Left, Start: sent, Lease: req.ID, TTL: seconds(left.TTL), Term: left.Header.RaftTerm})
+		}
 	case *pb.TxnRequest:
-		t.txn(sent, req, reply.(*pb.TxnResponse), err)
+		t.txn(sent, req, reply.(*pb.TxnResponse), failure)
 		if code := status.Code(err); ctx.Err() == nil && (code == codes.Canceled || code == codes.DeadlineExceeded) {
 			t.log.Add(history.Event{Kind: history.Resent, Start: sent})
 		}
 	}
 	return err
+}
+
+// sending writes down a request that is about to be sent, and returns the time.
+func (t tap) sending(ctx context.Context, req any) history.Time {
+	switch req := req.(type) {
+	case *pb.LeaseRevokeRequest:
+		t.log.Add(history.Event{Kind: history.Revoke, Lease: req.ID})
+	case *pb.LeaseKeepAliveRequest:
+		call, _ := ctx.Value(renewKey{}).(string)
+		t.log.Add(history.Event{Kind: history.KeepAlive, Lease: req.ID, ID: call})
+	case *pb.LeaseGrantRequest:
+		t.firstSent.LoadOrStore(req.ID, t.log.Now())
+	}
+	return t.log.Now()
+}
+
+func (t tap) keptAlive(sent history.Time, reply *pb.LeaseKeepAliveResponse) {
+	if reply.TTL > 0 {
+		t.log.Add(history.Event{
+			Kind: history.Promise, Start: sent, Lease: reply.ID, TTL: seconds(reply.TTL), Term: reply.Header.RaftTerm,
+		})
+	}
 }
 
 func (t tap) leaseGrant(sent history.Time, req *pb.LeaseGrantRequest, reply *pb.LeaseGrantResponse, err error) {
@@ -88,8 +128,13 @@ func (t tap) txn(sent history.Time, req *pb.TxnRequest, reply *pb.TxnResponse, e
 	t.attempts(history.Event{Kind: history.Attempt, Start: sent, Revision: reply.Header.Revision}, req, reply)
 }
 
-// attempts writes down e for each record that a transaction would put.
+// attempts writes down e for each record that a transaction would put, and a Claim for each hint.
 func (t tap) attempts(e history.Event, req *pb.TxnRequest, reply *pb.TxnResponse) {
+	for _, op := range req.GetFailure() { // A hint is put if a compare fails.
+		if name, ok := observer.HintName(op.GetRequestPut().GetKey()); ok && op.GetRequestPut().Lease != 0 {
+			t.log.Add(history.Event{Kind: history.Claim, Start: e.Start, Lease: op.GetRequestPut().Lease, Grant: history.Grant{Name: name}})
+		}
+	}
 	if !reply.GetSucceeded() {
 		e.Revision, reply = 0, nil
 	}
@@ -110,45 +155,49 @@ func (t tap) attempts(e history.Event, req *pb.TxnRequest, reply *pb.TxnResponse
 func (t tap) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string,
 	open grpc.Streamer, opts ...grpc.CallOption,
 ) (grpc.ClientStream, error) {
+	began := t.log.Now()
 	stream, err := open(ctx, desc, cc, method, opts...)
+	if path.Base(method) != "LeaseKeepAlive" {
+		return stream, err
+	}
+	if t.log.Now().Sub(began) > slow || err != nil && ctx.Err() == nil {
+		t.log.Add(history.Event{Kind: history.Trouble, Start: began, Detail: fmt.Sprint("LeaseKeepAlive: ", err)})
+	}
 	if err != nil {
 		return nil, err
 	}
-	return &tappedStream{ClientStream: stream, log: t.log}, nil
+	return &tappedStream{ClientStream: stream, tap: t, ctx: ctx}, nil
 }
 
+// A tappedStream carries keepalives.
 type tappedStream struct {
 	grpc.ClientStream
-	log *history.Log
+	tap tap
+	ctx context.Context
 
 	mu   sync.Mutex
 	sent []history.Time // of the keepalives that await a reply, which etcd gives in order
 }
 
 func (s *tappedStream) SendMsg(m any) error {
-	if req, ok := m.(*pb.LeaseKeepAliveRequest); ok {
-		s.log.Add(history.Event{Kind: history.KeepAlive, Lease: req.ID})
-		s.mu.Lock()
-		s.sent = append(s.sent, s.log.Now())
-		s.mu.Unlock()
-	}
+	s.mu.Lock()
+	s.sent = append(s.sent, s.tap.sending(s.ctx, m))
+	s.mu.Unlock()
 	return s.ClientStream.SendMsg(m)
 }
 
 func (s *tappedStream) RecvMsg(m any) error {
-	err := s.ClientStream.RecvMsg(m)
-	if reply, ok := m.(*pb.LeaseKeepAliveResponse); ok && err == nil {
-		s.mu.Lock()
-		sent := s.sent[0]
-		s.sent = s.sent[1:]
-		s.mu.Unlock()
-		if reply.TTL > 0 {
-			s.log.Add(history.Event{
-				Kind: history.Promise, Start: sent, Lease: reply.ID, TTL: seconds(reply.TTL), Term: reply.Header.RaftTerm,
-			})
-		}
+	if err := s.ClientStream.RecvMsg(m); err != nil {
+		return err
 	}
-	return err
+	s.mu.Lock()
+	sent := s.sent[0]
+	s.sent = s.sent[1:]
+	s.mu.Unlock()
+	if reply := m.(*pb.LeaseKeepAliveResponse); !isStray(reply.Header, s.tap.cluster) {
+		s.tap.keptAlive(sent, reply)
+	}
+	return nil
 }
 
 func seconds(n int64) time.Duration { return time.Duration(n) * time.Second }

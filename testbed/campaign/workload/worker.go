@@ -27,6 +27,8 @@ func BusyNames() []string { return numbered("lock-", 8) }
 
 func quietNames() []string { return numbered("quiet-", 24) }
 
+func hotNames() []string { return numbered("hot-", 2) }
+
 // SlowNames returns the locks that are held for several TTLs at a time.
 func SlowNames() []string { return numbered("slow-", 3) }
 
@@ -46,15 +48,16 @@ type Config struct {
 	Log      *history.Log
 	Etcd     *clientv3.Client // dialled with [Tap] on the same Log
 	Resource resource.Transport
-	// ShareLeases is the Client's. A run needs workers of both kinds.
-	ShareLeases bool
-	// RenewEvery and ClusterID are the Client's too.
+	// RenewEvery and ClusterID are the Client's.
 	RenewEvery time.Duration
 	ClusterID  uint64
+	// RightCluster is set if an endpoint may lead to another cluster than this one.
+	RightCluster uint64
 
 	Actors       int           // on the busy names: 4 by default
 	Tick         time.Duration // between the turns of each: 500 ms by default
 	Semaphore    bool          // half of the turns are a DoAny that waits out an outage
+	Queues       bool          // two more goroutines do nothing but wait their turn for two hot names
 	MayLackSpace bool          // etcd's quota may be full, so that is an error to expect
 	Simulated    bool          // it also uses OnEvent, Lock.Cmp, and minimum holds of up to two TTLs
 }
@@ -101,6 +104,11 @@ func (w *Worker) Run(ctx context.Context) {
 	work.Go(func() {
 		(&actor{Worker: w, rng: rng(actors + 2), names: append(BusyNames(), SlowNames()...)}).follow(ctx)
 	})
+	if w.cfg.Queues {
+		for i := range uint64(2) {
+			work.Go(func() { (&actor{Worker: w, rng: rng(actors + 3 + i), names: hotNames()}).queue(ctx) })
+		}
+	}
 	work.Wait()
 	for _, c := range w.clients {
 		if s := c.Stats(); s.Held != 0 || s.Waiting != 0 || s.LongestHold != 0 || s.Granted != c.granted.Load() {
@@ -121,10 +129,7 @@ func (w *Worker) Close() {
 
 func (w *Worker) newClient() (*client, error) {
 	c := &client{events: ledger{log: w.log, tallies: map[history.Grant]tally{}}}
-	cfg := etcdlock.Config{
-		Holder: sharedHolder, TTL: w.cfg.TTL, RenewEvery: w.cfg.RenewEvery,
-		ShareLeases: w.cfg.ShareLeases, ClusterID: w.cfg.ClusterID,
-	}
+	cfg := etcdlock.Config{Holder: sharedHolder, TTL: w.cfg.TTL, RenewEvery: w.cfg.RenewEvery, ClusterID: w.cfg.ClusterID}
 	if w.cfg.Simulated {
 		cfg.OnEvent = c.events.onEvent
 	}

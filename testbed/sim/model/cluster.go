@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/grpc"
 )
@@ -24,6 +25,7 @@ const Members = 3
 type Config struct {
 	Seed    uint64
 	Latency time.Duration // the most that a message takes on a healthy network; above zero
+	Stray   bool          // it has another ID than [ClusterID], and lists one member, as a member that was wiped does
 
 	// These tell what truly happened, in order. They may be nil, and must neither block nor call the Cluster.
 	OnChange   func(Change)
@@ -58,6 +60,7 @@ type Cluster struct {
 	reported int // entries that the Config has been told of
 	disk     time.Duration
 	quota    quota
+	diverted [Members]*Link // to a stray cluster
 	conns    map[*conn]struct{}
 	counts   map[Incident]int
 }
@@ -98,6 +101,23 @@ func (c *Cluster) Close() {
 // Buffered returns the number of writes that have reached a member, and may yet be committed.
 func (c *Cluster) Buffered() int { return int(c.buffered.Load()) }
 
+// Revision returns the largest that any member has.
+func (c *Cluster) Revision() (revision int64) {
+	for _, m := range c.members {
+		revision = max(revision, m.store.Rev())
+	}
+	return revision
+}
+
+// Churn commits so many puts of a key that no client uses.
+func (c *Cluster) Churn(puts int64) {
+	c.change(func() {
+		for range puts {
+			c.commit(&entry{request: &pb.PutRequest{Key: []byte("churn")}})
+		}
+	})
+}
+
 // An Incident is something that faults are there to bring about. Counting them shows that they do.
 type Incident string
 
@@ -115,6 +135,7 @@ const (
 	AppliedMinuteOld Incident = "writes applied over a minute late"
 	WatchCompacted   Incident = "watches compacted"
 	NoSpace          Incident = "writes out of space"
+	Connection       Incident = "connections made"
 )
 
 // Incidents returns how often each has happened.

@@ -112,6 +112,31 @@ func (l *Link) Set(t Trouble, members ...int) {
 	})
 }
 
+// Silence makes the link's open connections lose every message from now on, as a NAT that has forgotten them does. New ones
+// work. The silent ones stay open until hangUp is called.
+func (l *Link) Silence() (hangUp func()) {
+	silenced := map[route]bool{}
+	l.c.change(func() {
+		for conn := range l.c.conns {
+			if conn.route.link == l {
+				*conn.route.silent, silenced[conn.route] = true, true
+			}
+		}
+	})
+	return func() { l.c.change(func() { l.c.disconnect(func(r route) bool { return silenced[r] }) }) }
+}
+
+// Divert makes a member's endpoint lead to a stray cluster, or to that member again if stray is nil. Either closes the
+// endpoint's connections.
+func (c *Cluster) Divert(index int, stray *Cluster) {
+	c.change(func() {
+		if c.diverted[index] = nil; stray != nil {
+			c.diverted[index] = stray.NewLink()
+		}
+		c.disconnect(func(r route) bool { return r.member.index == index && !r.link.direct })
+	})
+}
+
 // A Mishap befalls one request. Those that speak of writes leave reads alone.
 type Mishap int
 

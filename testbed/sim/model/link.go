@@ -29,10 +29,14 @@ type Link struct {
 	c       *Cluster
 	trouble [Members]Trouble
 	risk    Risk
+	direct  bool // it is never diverted
 }
 
 // NewLink returns a healthy Link.
 func (c *Cluster) NewLink() *Link { return &Link{c: c} }
+
+// NewDirectLink returns a Link that reaches the members even while their endpoints lead to a stray cluster.
+func (c *Cluster) NewDirectLink() *Link { return &Link{c: c, direct: true} }
 
 // ClientConfig returns the settings of a silent etcd client that reaches all members through the Link. The endpoints
 // are mere names: nothing is resolved, and no socket is opened.
@@ -42,7 +46,7 @@ func (l *Link) ClientConfig() clientv3.Config {
 		endpoints = append(endpoints, fmt.Sprint("member-", i))
 	}
 	dial := func(ctx context.Context, endpoint string) (net.Conn, error) {
-		return route{l, l.c.members[slices.Index(endpoints, endpoint)]}.dial(ctx)
+		return route{l, l.c.members[slices.Index(endpoints, endpoint)], new(bool)}.dial(ctx)
 	}
 	return clientv3.Config{Endpoints: slices.Clone(endpoints), Logger: silent, DialOptions: []grpc.DialOption{
 		grpc.WithContextDialer(dial),
@@ -51,10 +55,12 @@ func (l *Link) ClientConfig() clientv3.Config {
 	}}
 }
 
-// A route joins a link to a member. It is the remote address of its connections, which is how handlers learn it.
+// A route is one connection's way over a link to a member. It is that connection's remote address, which is how handlers
+// learn it.
 type route struct {
 	link   *Link
 	member *member
+	silent *bool // the connection passes no message, ever again
 }
 
 func routeOf(ctx context.Context) route {
@@ -73,13 +79,17 @@ func (r route) dial(ctx context.Context) (net.Conn, error) {
 	near, far := net.Pipe()
 	accepted := &conn{far, r}
 	c.mu.Lock()
-	refused := r.trouble().Refused || r.member.state == Down
+	refused, stray := r.trouble().Refused || r.member.state == Down, c.diverted[r.member.index]
 	if !refused {
 		c.conns[accepted] = struct{}{}
+		c.counts[Connection]++
 	}
 	c.mu.Unlock()
 	if refused {
 		return nil, errRefused
+	}
+	if stray != nil && !r.link.direct { // This Cluster can still close the connection, but its other faults pass it by.
+		c, accepted = stray.c, &conn{far, route{stray, stray.c.members[0], new(bool)}}
 	}
 	select {
 	case c.listener.conns <- accepted:
@@ -106,8 +116,9 @@ func requiresLeader(ctx context.Context) bool {
 
 func (r route) trouble() *Trouble      { return &r.link.trouble[r.member.index] }
 func (r route) latency() time.Duration { return r.link.c.hop() + r.trouble().Delay }
-func (r route) passesRequests() bool   { return !r.trouble().HoldRequests && r.member.state != Frozen }
-func (r route) passesReplies() bool    { return !r.trouble().HoldReplies && r.member.state != Frozen }
+func (r route) passes() bool           { return !*r.silent && r.member.state != Frozen }
+func (r route) passesRequests() bool   { return r.passes() && !r.trouble().HoldRequests }
+func (r route) passesReplies() bool    { return r.passes() && !r.trouble().HoldReplies }
 func (r route) passesWatches() bool    { return r.passesReplies() && !r.trouble().HoldWatches }
 
 // fate draws what befalls a request. Lateness spans three orders of magnitude, evenly.

@@ -17,7 +17,7 @@ import (
 	"go.uber.org/zap"
 )
 
-// ClusterID is in the header of every answer.
+// ClusterID is in the header of every answer, but for those of a stray cluster.
 const ClusterID = 0xc1
 
 const minLeaseTTL = 2
@@ -83,6 +83,9 @@ func (m *member) header() *pb.ResponseHeader { return m.fill(&pb.ResponseHeader{
 
 func (m *member) fill(h *pb.ResponseHeader) *pb.ResponseHeader {
 	h.ClusterId, h.MemberId = ClusterID, uint64(m.index+1)
+	if m.c.cfg.Stray {
+		h.ClusterId++
+	}
 	h.RaftTerm = locked(m.c, func() uint64 { return m.term })
 	if h.Revision == 0 {
 		h.Revision = m.store.Rev()

@@ -15,8 +15,11 @@ import (
 	"google.golang.org/grpc"
 )
 
-// A service is etcd's KV, Lease and Watch services, for all members.
-type service struct{ c *Cluster }
+// A service is etcd's KV, Lease and Watch services, and its member list, for all members.
+type service struct {
+	pb.ClusterServer // nil: the membership never changes
+	c                *Cluster
+}
 
 func (c *Cluster) serve() {
 	const handlers = 16 // are kept, so that their stacks need not grow anew for each call
@@ -24,10 +27,29 @@ func (c *Cluster) serve() {
 	c.server = grpc.NewServer(grpc.WaitForHandlers(true), grpc.NumStreamWorkers(handlers),
 		grpc.StaticConnWindowSize(windowSize), grpc.StaticStreamWindowSize(windowSize),
 		grpc.ReadBufferSize(bufferSize), grpc.WriteBufferSize(bufferSize))
-	pb.RegisterKVServer(c.server, service{c})
-	pb.RegisterLeaseServer(c.server, service{c})
-	pb.RegisterWatchServer(c.server, service{c})
+	s := service{c: c}
+	pb.RegisterKVServer(c.server, s)
+	pb.RegisterLeaseServer(c.server, s)
+	pb.RegisterWatchServer(c.server, s)
+	pb.RegisterClusterServer(c.server, s)
 	c.tasks.Go(func() { _ = c.server.Serve(c.listener) }) // it fails only because the listener is closed
+}
+
+func (s service) MemberList(ctx context.Context, r *pb.MemberListRequest) (*pb.MemberListResponse, error) {
+	return unary[*pb.MemberListResponse](ctx, func(c call) (response, error) {
+		if r.Linearizable {
+			if err := c.linearize(ctx); err != nil {
+				return nil, err
+			}
+		}
+		resp := &pb.MemberListResponse{Header: c.header()}
+		for _, m := range s.c.members {
+			if m == c.member || !s.c.cfg.Stray {
+				resp.Members = append(resp.Members, &pb.Member{ID: uint64(m.index + 1)})
+			}
+		}
+		return resp, nil
+	})
 }
 
 var grpcErrors = map[error]error{

@@ -15,7 +15,7 @@ import (
 // What the detail of a failure may mention.
 var (
 	grantPattern = regexp.MustCompile(`([a-z]+-\d+)#(\d+)`)
-	namePattern  = regexp.MustCompile(`(lock|slow|quiet)-\d+`)
+	namePattern  = regexp.MustCompile(`(lock|slow|quiet|hot)-\d+`)
 	timePattern  = regexp.MustCompile(`\b(?:at|by) (\d+\.\d{3})\b`)
 )
 
@@ -85,6 +85,7 @@ func Format(e history.Event) string {
 	add(e.Grant.Token != 0, "%v", e.Grant)
 	add(e.Grant.Token == 0 && e.Grant.Name != "", "%s", e.Grant.Name)
 	add(e.Grant.Token == 0 && e.Grant.Holder != "", "(%s)", e.Grant.Holder)
+	add(e.TTL != 0, "TTL %v", e.TTL)
 	add(e.MinHold != 0, "min hold %v", e.MinHold)
 	add(e.MaxWait != nil, "max wait %v", e.MaxWait)
 	add(e.Note != "", "note %q", e.Note)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -20,8 +21,21 @@ import (
 // A fault breaks something, heals it, and returns what it hit, or "" if it found nothing to hit.
 type fault struct {
 	kind   string
+	costs  loser
 	inject func(injection) (target string)
 }
+
+// A loser is whose renewals a fault may stop. Nobody else may lose a lock to it whose record is in place.
+type loser int
+
+const (
+	nobody    loser = iota
+	itsVictim       // the worker whose name its target begins with
+	anyWorker
+)
+
+// aftermath is how long etcd may take to serve again once its members are healed.
+const aftermath = 3 * time.Second
 
 // An injection is one occurrence of a fault.
 type injection struct {
@@ -32,36 +46,39 @@ type injection struct {
 
 // The faults of a lane come one at a time, and the lanes run side by side.
 var lanes = [][]fault{{
-	{"kill-member", breakMembers(model.Down, 1)},
-	{"freeze-member", breakMembers(model.Frozen, 1)},
-	{"partition-member", breakMembers(model.Isolated, 1)},
-	{"lose-quorum", breakMembers(model.Down, 2)},
-	{"freeze-leader", depose(model.Frozen)},
-	{"stall-leader", depose(model.Stalled)},
+	{"kill-member", anyWorker, breakMembers(model.Down, 1)},
+	{"freeze-member", anyWorker, breakMembers(model.Frozen, 1)},
+	{"partition-member", anyWorker, breakMembers(model.Isolated, 1)},
+	{"lose-quorum", anyWorker, breakMembers(model.Down, 2)},
+	{"freeze-leader", anyWorker, depose(model.Frozen)},
+	{"stall-leader", anyWorker, depose(model.Stalled)},
 }, {
-	{"cut-link", breakLink(model.Trouble{Refused: true})},
-	{"hold-requests", breakLink(model.Trouble{HoldRequests: true})},
-	{"hold-replies", breakLink(model.Trouble{HoldReplies: true})},
-	{"silence-watches", breakLink(model.Trouble{HoldWatches: true})},
-	{"compact-watches", injection.compactWatches},
-	{"delay-link", injection.delayLink},
-	{"fade-link", injection.fadeLink},
+	{"cut-link", itsVictim, breakLink(model.Trouble{Refused: true})},
+	{"hold-requests", itsVictim, breakLink(model.Trouble{HoldRequests: true})},
+	{"hold-replies", itsVictim, breakLink(model.Trouble{HoldReplies: true})},
+	{"silence-watches", nobody, breakLink(model.Trouble{HoldWatches: true})},
+	{"compact-watches", nobody, injection.compactWatches},
+	{"delay-link", itsVictim, injection.delayLink},
+	{"fade-link", itsVictim, injection.fadeLink},
 }, {
-	{"lose-requests", risk(model.LoseRequest)},
-	{"lose-replies", risk(model.LoseReply)},
-	{"overload", risk(model.Overload)},
-	{"apply-late", risk(model.ApplyLate)},
-	{"double", risk(model.Double)},
-	{"double-late", risk(model.DoubleLate)},
-	{"strand-puts", injection.strandPuts},
+	{"lose-requests", itsVictim, risk(model.LoseRequest)},
+	{"lose-replies", itsVictim, risk(model.LoseReply)},
+	{"overload", nobody, risk(model.Overload)},
+	{"apply-late", nobody, risk(model.ApplyLate)},
+	{"double", nobody, risk(model.Double)},
+	{"double-late", nobody, risk(model.DoubleLate)},
+	{"strand-puts", nobody, injection.strandPuts},
 }, {
-	{"delete-record", injection.deleteRecord},
-	{"end-lease", injection.endLease},
-	{"fill-quota", injection.fillQuota},
-	{"slow-disk", injection.slowDisk},
+	{"delete-record", nobody, injection.deleteRecord},
+	{"end-lease", nobody, injection.endLease},
+	{"fill-quota", nobody, injection.fillQuota},
+	{"slow-disk", anyWorker, injection.slowDisk},
 }, {
-	{"pause-worker", injection.pauseWorker},
-	{"kill-worker", injection.killWorker},
+	{"pause-worker", itsVictim, injection.pauseWorker},
+	{"kill-worker", nobody, injection.killWorker},
+}, {
+	{"silence-connections", nobody, injection.silenceConnections},
+	{"stray-cluster", nobody, injection.strayCluster},
 }}
 
 // mostKills leaves a run some workers whose leases grow old.
@@ -89,12 +106,22 @@ func (w *world) injectAll() {
 				start := w.log.Now()
 				if target := f.inject(injection{w, rand.New(rand.NewPCG(rng.Uint64(), 0)), length}); target != "" {
 					w.log.Add(history.Event{Kind: history.Fault, Start: start, Detail: f.kind + " " + target})
+					w.noteHazard(f.costs, start, target)
 				}
 			}
 		})
 	}
 	time.Sleep(w.length)
 	running.Wait()
+}
+
+func (w *world) noteHazard(costs loser, start history.Time, target string) {
+	switch victim, _, _ := strings.Cut(target, " "); costs {
+	case itsVictim:
+		w.log.Add(history.Event{Kind: history.Hazard, Start: start, Until: w.log.Now(), Detail: victim})
+	case anyWorker:
+		w.log.Add(history.Event{Kind: history.Hazard, Start: start, Until: w.log.Now().Add(aftermath)})
+	}
 }
 
 // breakMembers hits the leader half of the time.
@@ -137,7 +164,7 @@ func (in injection) holder(names []string) (resource.Reader, bool) {
 
 // victim prefers a holder half of the time.
 func (in injection) victim() (slot int, k *worker) {
-	slot = in.rng.IntN(len(in.shares))
+	slot = in.rng.IntN(in.crew)
 	var holder resource.Reader
 	if in.rng.IntN(2) == 0 {
 		holder, _ = in.holder(workload.BusyNames())
@@ -175,6 +202,29 @@ func (in injection) fadeLink() string {
 	k.link.Set(model.Trouble{HoldRequests: true, HoldReplies: true})
 	time.Sleep(in.length)
 	return k.name
+}
+
+// silenceConnections outlasts every lease, so that a lock is kept only by a new connection. Then the silent connections are
+// closed, as TCP would at last close them, since the worker can take no new lock without them.
+func (in injection) silenceConnections() string {
+	_, k := in.victim()
+	defer k.link.Silence()()
+	time.Sleep(in.ttl + time.Second + in.length/2)
+	return k.name
+}
+
+// strayCluster puts another cluster behind one endpoint. Half of them have a higher revision than the right one.
+func (in injection) strayCluster() string {
+	stray := model.New(model.Config{Seed: in.seed, Latency: in.latency, Stray: true})
+	defer stray.Close()
+	member, busy := in.rng.IntN(model.Members), in.rng.IntN(2) == 0
+	if busy {
+		stray.Churn(in.cluster.Revision() + 200)
+	}
+	in.cluster.Divert(member, stray)
+	defer in.cluster.Divert(member, nil)
+	time.Sleep(in.ttl/2 + in.length)
+	return fmt.Sprint("behind member ", member, ", with a higher revision: ", busy)
 }
 
 // compactWatches lets a worker's watches fall behind, compacts what they missed, and makes them resume.
@@ -284,14 +334,14 @@ func (in injection) pauseWorker() string {
 }
 
 func (in injection) killWorker() string {
-	if in.started >= len(in.shares)+mostKills {
+	if in.started >= in.crew+mostKills {
 		return ""
 	}
 	slot, k := in.victim()
 	k.kill()
 	in.dying.Go(k.bury)
 	time.Sleep(in.length / 2)
-	next := in.startWorker(k.shares)
+	next := in.startWorker()
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	in.workers[slot] = next

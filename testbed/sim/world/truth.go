@@ -27,7 +27,8 @@ func (t *truth) election(term uint64, revision int64) {
 }
 
 func (t *truth) change(c model.Change) {
-	if len(c.Events) == 0 {
+	if len(c.Events) == 0 { // An empty lease has ended, which takes no revision.
+		t.log.Add(history.Event{Kind: history.LeaseEnd, Lease: c.EndedLease})
 		return
 	}
 	t.log.Add(history.Event{Kind: history.Probe, Start: t.log.TimeOf(c.Committed), Revision: c.Revision - 1, Term: t.term})
@@ -38,7 +39,9 @@ func (t *truth) change(c model.Change) {
 		kv := event.Kv
 		name, isRecord := observer.RecordName(kv.Key)
 		e := history.Event{Kind: history.Delete, Revision: c.Revision, Grant: history.Grant{Name: name}}
-		switch {
+		switch hinted, isHint := observer.HintName(kv.Key); {
+		case isHint:
+			e.Kind, e.Grant.Name, e.Lease, e.Detail = history.Hint, hinted, kv.Lease, string(kv.Value)
 		case !isRecord: // No check reads these, but they explain a failure.
 			e = history.Event{Kind: otherKey, Revision: c.Revision, Lease: kv.Lease, Detail: event.Type.String() + " " + string(kv.Key)}
 		case event.Type == mvccpb.PUT:
@@ -53,5 +56,5 @@ func (t *truth) change(c model.Change) {
 	}
 }
 
-// otherKey is the change of a guard or a note.
+// otherKey is the change of a note.
 const otherKey history.Kind = "other-key"

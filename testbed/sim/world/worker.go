@@ -20,32 +20,31 @@ var errDead = errors.New("the worker was killed")
 // A worker stands for a process.
 type worker struct {
 	*workload.Worker
-	name   string
-	shares bool
-	log    *history.Log
-	link   *model.Link
-	etcd   *clientv3.Client
-	stop   context.CancelFunc
-	idle   chan struct{} // closed when it has finished its turns
+	name string
+	log  *history.Log
+	link *model.Link
+	etcd *clientv3.Client
+	stop context.CancelFunc
+	idle chan struct{} // closed when it has finished its turns
 
 	mu      sync.Mutex
 	resumed chan struct{} // nil unless it is paused
 	dead    bool
 }
 
-func (w *world) startWorker(shares bool) *worker {
+func (w *world) startWorker() *worker {
 	w.started++
-	k := &worker{name: fmt.Sprint("w", w.started), shares: shares, link: w.cluster.NewLink(), idle: make(chan struct{})}
+	k := &worker{name: fmt.Sprint("w", w.started), link: w.cluster.NewLink(), idle: make(chan struct{})}
 	k.log = w.memory.Log(k.name)
 	cfg := k.link.ClientConfig()
 	cfg.DialOptions = append(cfg.DialOptions,
 		grpc.WithChainUnaryInterceptor(k.unary), grpc.WithChainStreamInterceptor(k.stream))
-	cfg.DialOptions = append(cfg.DialOptions, workload.Tap(k.log)...)
+	cfg.DialOptions = append(cfg.DialOptions, workload.Tap(k.log, model.ClusterID)...)
 	k.etcd = must(clientv3.New(cfg))
 	k.Worker = must(workload.New(workload.Config{
-		Name: k.name, Seed: w.seed, TTL: w.ttl, Log: k.log, Etcd: k.etcd, ShareLeases: shares,
-		RenewEvery: w.renewEvery, ClusterID: w.clusterID,
-		Actors: w.actors, Tick: w.tick, Semaphore: w.semaphore, MayLackSpace: true, Simulated: true,
+		Name: k.name, Seed: w.seed, TTL: w.ttl, Log: k.log, Etcd: k.etcd,
+		RenewEvery: w.renewEvery, ClusterID: w.clusterID, RightCluster: model.ClusterID,
+		Actors: w.actors, Tick: w.tick, Semaphore: w.semaphore, Queues: w.queues, MayLackSpace: true, Simulated: true,
 		Resource: func(req resource.Request) (resource.Reply, error) {
 			k.awaitResume()
 			k.mu.Lock()

@@ -64,7 +64,7 @@ func Run(t *testing.T, seed uint64) Result {
 		synctest.Test(t, func(*testing.T) { w.run(&res) })
 	}()
 	res.Events = w.memory.Events()
-	res.Report = check.Run(res.Events, check.Config{TTL: w.ttl, RenewEvery: w.renewalPeriod(), Doubles: true, Exact: true})
+	res.Report = check.Run(res.Events, check.Config{TTL: w.ttl, RenewEvery: w.renewalPeriod(), Exact: true})
 	failures := slices.Concat(res.Failures, w.findings.Failures)
 	res.Failures = nil
 	for _, f := range failures {
@@ -93,13 +93,13 @@ func (w *world) run(res *Result) {
 		Seed: w.seed, Latency: w.latency, OnChange: truth.change, OnElection: truth.election,
 	})
 	defer w.cluster.Close()
-	w.operator = must(clientv3.New(w.cluster.NewLink().ClientConfig()))
+	w.operator = must(clientv3.New(w.cluster.NewDirectLink().ClientConfig()))
 	defer w.operator.Close()
 
 	w.working, w.stopWork = context.WithCancel(context.Background())
 	defer w.stopWork()
-	for _, shares := range w.shares {
-		w.workers = append(w.workers, w.startWorker(shares))
+	for range w.crew {
+		w.workers = append(w.workers, w.startWorker())
 	}
 	w.injectAll()
 	res.UnderFaults = time.Since(start)
@@ -125,9 +125,7 @@ func (w *world) settle() {
 	for w.cluster.Buffered() > 0 && time.Since(healedAt) < w.lateness {
 		time.Sleep(w.ttl / 10)
 	}
-	// Only a sweep finds what a late copy has just put, and a lease may go unswept for as long as it has been idle.
-	sweep := min(time.Duration(w.log.Now()), 30*w.ttl)
-	w.expect(patience+sweep, w.ttl/2, func(ctx context.Context) error { return observer.Records(ctx, w.operator) })
+	w.expect(patience, w.ttl/2, func(ctx context.Context) error { return observer.Records(ctx, w.operator) })
 	if w.lapse {
 		w.expect(20*time.Minute, time.Minute, w.empty)
 	}
