@@ -120,7 +120,7 @@ func ExampleLock_Detach() {
 	if _, err := lock.Detach(); err != nil {
 		log.Panic(err)
 	}
-	grant := lock.Grant() // Send it to another process, as JSON.
+	grant := lock.Grant() // Read it after Detach, which gives a new token. Send it to another process, as JSON.
 
 	other := exampleClient("/detach")
 	defer other.Close()
@@ -257,6 +257,58 @@ func ExampleWithNote() {
 	}
 	fmt.Printf("%s: %s\n", record.Grant.Holder, record.Note) // record.Since says since when.
 	// Output: worker-1: rolling out v2
+}
+
+func ExampleWithTTL() {
+	locks, ctx := exampleClient("/ttl"), context.Background()
+	defer locks.Close()
+	lock, err := locks.TryAcquire(ctx, "maintenance", etcdlock.WithTTL(time.Hour))
+	if err != nil {
+		log.Panic(err)
+	}
+
+	validUntil, err := lock.Detach() // It now lasts an hour, with nobody to renew it.
+	if err != nil {
+		log.Panic(err)
+	}
+	fmt.Println("trusted for", time.Until(validUntil).Round(time.Minute)) // A tenth is kept in hand.
+	// Output: trusted for 54m0s
+}
+
+func ExampleConnect() {
+	etcd, err := etcdlock.Connect(clientv3.Config{Endpoints: shared.Endpoints()})
+	if err != nil {
+		log.Panic(err)
+	}
+	defer etcd.Close()
+	locks, err := etcdlock.New(etcd, etcdlock.Config{})
+	if err != nil {
+		log.Panic(err)
+	}
+	defer locks.Close()
+
+	fmt.Println(locks.Do(context.Background(), "backup", func(context.Context, etcdlock.Token) error { return nil }))
+	// Output: <nil>
+}
+
+func ExampleLockContext() {
+	locks := exampleClient("/lockcontext")
+	defer locks.Close()
+	ctx, shutDown := context.WithCancel(context.Background())
+	defer shutDown()
+
+	err := locks.Do(ctx, "leader", func(ctx context.Context, _ etcdlock.Token) error {
+		shutDown() // As a signal would.
+		<-ctx.Done()
+
+		// The lock is held until the work returns, so there is time for a last write, unless the lock is lost.
+		flush, cancel := context.WithTimeout(etcdlock.LockContext(ctx), 30*time.Second)
+		defer cancel()
+		_, err := shared.Client().Put(flush, "/checkpoint", "42")
+		return err
+	})
+	fmt.Println(err)
+	// Output: <nil>
 }
 
 func ExampleEvent() {

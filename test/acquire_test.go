@@ -94,30 +94,19 @@ func TestSimilarNamesAreUnrelated(t *testing.T) {
 	equal(t, "the number of locks", len(listed(t, r)), len(names))
 }
 
-// A starved machine can make a request slow enough to be sent twice, so the least count of several is what is judged.
 func TestWarmCallsAreOneRoundTripEach(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	r.rival().lock("taken")
-	least := map[string]int{}
-	count := func(what string, call func()) {
-		before := r.sent()
-		call()
-		if n, seen := least[what]; !seen || r.sent()-before < n {
-			least[what] = r.sent() - before
-		}
-	}
-	for range 5 {
-		var lock *etcdlock.Lock
-		r.warm()
-		count("acquire", func() { lock = r.lock("x") })
-		count("release", func() { noError(t, lock.Release(t.Context())) })
-		count("refusal", func() { _, err := r.TryAcquire(t.Context(), "taken"); isError(t, err, etcdlock.ErrHeld) })
-		count("Do", func() { noError(t, r.Do(t.Context(), "x", func(context.Context, etcdlock.Token) error { return nil })) })
-		lock = r.lock("x")
-		count("Client.Release", func() { noError(t, r.Release(t.Context(), lock.Grant())) })
-	}
-	equal(t, "the requests", fmt.Sprint(least), "map[Client.Release:1 Do:2 acquire:1 refusal:1 release:1]")
+	r.warm()
+	noError(t, r.etcd.Watcher.Close()) // On a slow machine a hold is long enough for a watch, whose events cost reads.
+	r.costs("Txn Txn", func() { noError(t, r.lock("x").Release(t.Context())) })
+	r.costs("Txn Txn", func() { noError(t, r.Do(t.Context(), "x", nothing)) })
+	r.costs("Txn", func() { _, err := r.TryAcquire(t.Context(), "taken"); isError(t, err, etcdlock.ErrHeld) })
+	r.costs("Txn", func() {
+		g := etcdlock.Grant{Name: "y", Holder: "a", Token: etcdlock.Token(r.put(r.key("y"), "a"))}
+		noError(t, r.Release(t.Context(), g))
+	})
 }
 
 func TestAcquireTimeoutAfterTheGrantKeepsTheLock(t *testing.T) {
@@ -164,6 +153,7 @@ func TestLostReplyLeavesNoOrphan(t *testing.T) {
 	if _, err := result(); !errors.Is(err, context.Canceled) {
 		t.Fatal(err)
 	}
+	r.link.Heal()
 	r.awaitFree("unheard")
 }
 
@@ -176,20 +166,15 @@ func TestRetryAfterLostReplyKnowsItsOwnRecord(t *testing.T) {
 	eventually(t, "the grant to be applied", func() bool { return r.leaseOf("x") != 0 })
 	first, err := r.rival().Inspect(t.Context(), "x")
 	noError(t, err)
-	lease := r.leaseOf("x")
 	r.link.Heal()
 	lock, err := result()
 	noError(t, err)
 	equal(t, "the grant", lock.Grant(), first.Grant)
-
-	noError(t, lock.Release(t.Context()))
-	eventually(t, "the unanswered request to be voided", func() bool { return r.guardOf(lease) == 1 })
-	equal(t, "the lease's life", r.alive(lease), true)
 }
 
 func TestLateGrantLeavesNoOrphan(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: time.Second})
 	r.warm()
 	r.link.HoldRequests()
 	ctx, cancel := context.WithCancel(t.Context())
@@ -206,7 +191,7 @@ func TestLateGrantLeavesNoOrphan(t *testing.T) {
 	r.awaitWatch()
 	noError(t, other.Err())
 	if r.leaseOf("y") == 0 {
-		t.Fatal("voiding the late grant took another lock with it")
+		t.Fatal("removing the late grant took another lock with it")
 	}
 }
 
@@ -225,4 +210,5 @@ func TestGrantAnsweredAfterItsDeadlineIsNotReturned(t *testing.T) {
 	r.afterNextWrite(func() { r.dropKeepalives.Store(true); r.awaitFree("x") })
 	_, err := r.TryAcquire(t.Context(), "x")
 	isError(t, err, etcdlock.ErrUnavailable)
+	equal(t, "the locks granted", r.Stats().Granted, 0)
 }

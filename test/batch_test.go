@@ -3,9 +3,11 @@ package test
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
@@ -14,7 +16,8 @@ import (
 	"github.com/etcdlock/etcdlock/etcdtest"
 )
 
-// crowd leaves the Client with n idle leases, on a link so slow that calls made together queue behind the first.
+// crowd leaves the Client with an idle lease that n locks have used, on a link so slow that calls made together queue
+// behind the first.
 func (r *rig) crowd(n int) {
 	r.t.Helper()
 	locks := r.lockMany(n)
@@ -78,14 +81,17 @@ func TestOneDeadLeaseFailsNoOtherCallerEvenOnASlowLink(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	const callers = 30
-	r.crowd(callers)
-	r.link.Delay(1200 * time.Millisecond)
-	for _, id := range r.leases[3:6] {
-		_, err := shared.Client().Revoke(t.Context(), id)
-		noError(t, err)
+	for i := range 3 {
+		noError(t, r.Do(t.Context(), "x", nothing, nthTTL(i)))
 	}
+	r.link.Delay(1200 * time.Millisecond)
+	_, err := shared.Client().Revoke(t.Context(), r.leasesGranted()[1])
+	noError(t, err)
 	before := r.sent("Nested")
-	noError(t, errors.Join(together(callers, func(i int) error { _, err := r.TryAcquire(t.Context(), fmt.Sprint(i)); return err })...))
+	noError(t, errors.Join(together(callers, func(i int) error {
+		_, err := r.TryAcquire(t.Context(), fmt.Sprint(i), nthTTL(i%3))
+		return err
+	})...))
 	if r.sent("Nested") == before {
 		t.Fatal("no grants were batched")
 	}
@@ -98,6 +104,7 @@ func TestOneDeniedKeyFailsNoOtherCaller(t *testing.T) {
 	_, err := root.RoleGrantPermission(t.Context(), "app", "/app/leases/", "/app/leases0", clientv3.PermissionType(clientv3.PermReadWrite))
 	noError(t, err)
 	r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app", TTL: longTTL}, login)
+	r.lock(neighbourOf("4")) // A Client with no lease would be denied its reads, before any batch.
 	r.link.Delay(50 * time.Millisecond)
 	for i, err := range together(30, func(i int) error { _, err := r.TryAcquire(t.Context(), fmt.Sprint(i)); return err }) {
 		if etcdlock.Shard(fmt.Sprint(i)) < 10 {
@@ -108,6 +115,23 @@ func TestOneDeniedKeyFailsNoOtherCaller(t *testing.T) {
 	}
 	if r.sent("Nested") == 0 {
 		t.Fatal("no grants were batched")
+	}
+}
+
+// With auth, etcd checks each key on the lease for each put, while it serves nobody.
+func TestBatchHasAtMost128Puts(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r.crowd(1)
+	noError(t, errors.Join(together(40, func(i int) error {
+		return r.DoAll(within(t, soon), numbered(fmt.Sprint(i, "/"), 6), nothing, etcdlock.WithNote("why"))
+	})...))
+	most := 0
+	for _, txn := range r.sentTxns() {
+		most = max(most, len(slices.DeleteFunc(opsOf(txn), func(op *pb.RequestOp) bool { return op.GetRequestPut() == nil })))
+	}
+	if most <= 12 || most > 128 {
+		t.Fatalf("the largest request has %d puts; want a batch, with at most 128", most)
 	}
 }
 

@@ -3,6 +3,7 @@ package test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"testing"
 	"time"
 
@@ -138,4 +139,79 @@ func TestWorksContextHasEndedWhenCloseReturns(t *testing.T) {
 		isError(t, context.Cause(j.ctx), etcdlock.ErrClosed)
 		equal(t, "the record's being there while the work runs", r.holds(j.Name, j.Token), true)
 	})
+}
+
+func TestDoReturnsSoonAfterItsDeadlineWhileEtcdIsSilent(t *testing.T) {
+	t.Parallel()
+	for _, silentAt := range []string{"the grant", "the release"} {
+		t.Run(silentAt, func(t *testing.T) {
+			t.Parallel()
+			r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: time.Second})
+			r.warm()
+			promptly(t, 2*time.Second, func() time.Duration {
+				if silentAt == "the grant" {
+					r.link.Cut()
+				}
+				began := time.Now()
+				err := r.Do(within(t, time.Second), "x", func(ctx context.Context, _ etcdlock.Token) error {
+					r.link.Cut()
+					<-ctx.Done()
+					return ctx.Err()
+				})
+				took := time.Since(began)
+				equal(t, "the error's being the deadline's", errors.Is(err, context.DeadlineExceeded), true)
+				r.link.Heal()
+				r.awaitEmpty() // The release has gone on behind it.
+				return took
+			})
+		})
+	}
+}
+
+func TestLockContextEndsWithTheLockAlone(t *testing.T) {
+	t.Parallel()
+	type key string
+	for name, take := range map[string]way{"Do": ways["Do"], "DoAll": ways["DoAll"], "DoAny": ways["DoAny"]} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			r := newRig(t, etcdlock.Config{TTL: longTTL})
+			ctx, cancel := context.WithTimeout(context.WithValue(t.Context(), key("caller's"), 1), time.Hour)
+			defer cancel()
+			isError(t, take(ctx, r.Client, func(ctx context.Context, g etcdlock.Grant) error {
+				cancel()
+				await(t, "the work's context to end", ctx.Done())
+				held := etcdlock.LockContext(context.WithValue(ctx, key("work's"), 2))
+				child, stop := context.WithCancel(etcdlock.LockContext(held))
+				defer stop()
+				_, bounded := held.Deadline()
+				equal(t, "its having a deadline", bounded, false)
+				equal(t, "its values", fmt.Sprint(held.Value(key("caller's")), held.Value(key("work's"))), "1 2")
+				noError(t, errors.Join(held.Err(), context.Cause(held), child.Err()))
+
+				r.deleteRecord(g.Name)
+				await(t, "the lock's context to end", child.Done())
+				isError(t, context.Cause(held), etcdlock.ErrLost)
+				isError(t, context.Cause(child), etcdlock.ErrLost)
+				return nil
+			}), etcdlock.ErrLost)
+		})
+	}
+}
+
+func TestLockContextIsOfTheInnermostWorkAndLeavesOtherContextsAlone(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	equal(t, "that of a plain context", etcdlock.LockContext(t.Context()), t.Context())
+	noError(t, r.Do(t.Context(), "outer", func(outer context.Context, _ etcdlock.Token) error {
+		var inner context.Context
+		noError(t, r.Do(outer, "inner", func(ctx context.Context, _ etcdlock.Token) error {
+			inner = etcdlock.LockContext(ctx)
+			return nil
+		}))
+		isError(t, context.Cause(inner), etcdlock.ErrReleased)
+		lock, err := r.TryAcquire(outer, "by hand")
+		noError(t, err)
+		equal(t, "that of a Lock's context", etcdlock.LockContext(lock.Context()), lock.Context())
+		return etcdlock.LockContext(outer).Err()
+	}))
 }

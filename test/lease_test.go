@@ -6,8 +6,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -20,29 +20,68 @@ import (
 	"github.com/etcdlock/etcdlock/etcdtest"
 )
 
-// leasesMade counts the leases that etcd has granted.
+// leasesGranted returns the leases that etcd has granted.
+func (r *rig) leasesGranted() []clientv3.LeaseID {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Clone(r.leases)
+}
+
+// leasesMade counts the leases that the Client has asked for. A hedged request counts once, since it has the same ID.
 func (r *rig) leasesMade() int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return len(r.leases)
+	return len(r.askedFor)
 }
 
-func TestLocksThatCannotBeDetachedShareFourLeases(t *testing.T) {
+func TestLocksOfEveryKindShareOneLease(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
-	detachable, leases := r.lockMany(1)[0], map[clientv3.LeaseID]bool{}
-	for _, name := range numbered("", 4) {
-		for _, take := range []way{byDo(name), byDoAll(name+"a", name+"b"), byDoAny(name+"c", name+"d")} {
-			leases[r.leaseOf(r.begin(take).Name)] = true
-		}
+	r.lockMany(10)
+	lease := r.leaseOf(r.lock("x", etcdlock.WithTTL(longTTL)).Grant().Name)
+	for _, take := range []way{byHand("a"), byDo("b"), byDoAll("c", "d"), byDoAny("e", "f")} {
+		equal(t, "the lease", r.leaseOf(r.begin(take, etcdlock.WithNote("why"), etcdlock.WithMinHold(1)).Name), lease)
 	}
-	equal(t, "the shared leases", len(leases), 4)
-	for _, lock := range []*etcdlock.Lock{detachable, r.lock("x"), r.lock("y")} {
-		id := r.leaseOf(lock.Grant().Name)
-		equal(t, "a Lock's sharing its lease", leases[id], false)
-		leases[id] = true
+	equal(t, "the keys on it", len(r.leaseState(lease).Keys), len(r.stored()))
+	equal(t, "the leases made", r.leasesMade(), 1)
+	equal(t, "the leases in the Stats", r.Stats().Leases, 1)
+}
+
+// Each lease that ends stalls etcd, and with auth each key on a lease slows every put on it.
+func TestBurstOfLocksUnderARoleTakesALeaseForEach500Keys(t *testing.T) {
+	cluster, login := withAuth(t, "/app/")
+	r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app", TTL: longTTL}, login)
+	noError(t, r.etcd.Watcher.Close())
+	locks := make([]*etcdlock.Lock, 550)
+	noError(t, errors.Join(together(len(locks), func(i int) (err error) {
+		locks[i], err = r.Acquire(within(t, 2*soon), fmt.Sprint(i), etcdlock.WithNote("why"))
+		return err
+	})...))
+	var keys []int
+	for id := range r.askedFor {
+		state, err := r.etcd.TimeToLive(t.Context(), id, clientv3.WithAttachedKeys())
+		noError(t, err)
+		keys = append(keys, len(state.Keys))
 	}
-	equal(t, "the leases in the Stats", r.Stats().Leases, 7)
+	equal(t, "the keys on each lease", fmt.Sprint(slices.Sorted(slices.Values(keys))), "[100 500 500]")
+
+	noError(t, errors.Join(together(len(locks), func(i int) error { return locks[i].Release(t.Context()) })...))
+	r.lockMany(10)
+	noError(t, r.Close())
+	equal(t, "the leases made", r.leasesMade(), 3)
+	equal(t, "the revocations", r.sent("LeaseRevoke"), 0)
+}
+
+func TestRefusedCallerMakesNoLease(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r.rival().begin(byDoAll("x", "y"))
+	_, err := r.TryAcquire(t.Context(), "x")
+	isError(t, err, etcdlock.ErrHeld)
+	for _, take := range ways {
+		isError(t, take(t.Context(), r.Client, noWork, etcdlock.WithMaxWait(0)), etcdlock.ErrHeld)
+	}
+	equal(t, "the leases and writes", r.sent("LeaseGrant", "Txn", "Nested"), 0)
 }
 
 func TestOneHolderOnSharedLeasesExcludesItself(t *testing.T) {
@@ -79,30 +118,19 @@ func TestRemovalOnASharedLeaseEndsOnlyTheLocksThatItTouches(t *testing.T) {
 			if finder == "renewal" {
 				noError(t, r.etcd.Watcher.Close())
 			}
-			byLease := map[clientv3.LeaseID][]*etcdlock.Lock{}
-			for _, name := range numbered("", 12) {
-				lock := r.lock(name)
-				byLease[r.leaseOf(name)] = append(byLease[r.leaseOf(name)], lock)
-			}
-			var groups [][]*etcdlock.Lock
-			for _, locks := range byLease {
-				equal(t, "the locks on a lease", len(locks), 3)
-				groups = append(groups, locks)
-			}
+			removed, kept := r.lock("removed"), r.lock("kept")
+			other := etcdlock.WithTTL(2 * longTTL)
+			revoked := []*etcdlock.Lock{r.lock("a", other), r.lock("b", other)}
 
-			r.deleteRecord(groups[0][0].Grant().Name)
-			_, err := r.rival().etcd.Revoke(t.Context(), r.leaseOf(groups[1][0].Grant().Name))
+			r.deleteRecord("removed")
+			_, err := shared.Client().Revoke(t.Context(), r.leaseOf("a"))
 			noError(t, err)
-			for _, lock := range append(groups[1], groups[0][0]) {
+			for _, lock := range append(revoked, removed) {
 				awaitEnd(t, lock, etcdlock.ErrLost)
 			}
-			for _, name := range numbered("after ", 8) { // The dead lease fails none of them.
-				r.lock(name)
-			}
-			for _, lock := range append(append(groups[0][1:], groups[2]...), groups[3]...) {
-				noError(t, lock.Release(t.Context()))
-			}
-			equal(t, "the losses", r.Stats().Lost, 4)
+			r.lock("a", other) // The dead lease fails no later call.
+			noError(t, kept.Release(t.Context()))
+			equal(t, "the losses", r.Stats().Lost, 3)
 		})
 	}
 }
@@ -120,19 +148,18 @@ func TestLeasePastItsDeadlineLosesAllItsLocksAndIsNotRenewedAgain(t *testing.T) 
 	noError(t, r.Do(t.Context(), "x", nothing))
 }
 
-func TestLostLockThatIsNeverReleasedGivesItsLeaseBack(t *testing.T) {
+func TestLostLockThatIsNeverReleasedLeavesNoNote(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: often})
 	lock, lease := r.lock("x", etcdlock.WithNote("why")), r.leaseOf("x")
 	r.deleteRecord("x")
 	awaitEnd(t, lock, etcdlock.ErrLost)
 	r.awaitEmpty()
-	r.block("LeaseGrant")
-	r.lock("y")
-	equal(t, "the lease", r.leaseOf("y"), lease)
+	r.lock("x")
+	equal(t, "the lease", r.leaseOf("x"), lease)
 }
 
-func TestRefusalOfANameThatTheClientHoldsTakesNoFurtherLease(t *testing.T) {
+func TestRefusalOfANameThatTheClientHoldsCostsOneRead(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	r.begin(byDo("x"))
@@ -145,8 +172,15 @@ func TestRareCallerIsOneRoundTripAndEndsNoLease(t *testing.T) {
 	lease := r.warm()
 	idle := r.sent("keepalive")
 	eventually(t, "over a TTL of renewals", func() bool { return r.sent("keepalive") >= idle+5 })
-	r.block("LeaseGrant")
-	r.costs("Txn Txn", func() { noError(t, r.Do(within(t, soon), "x", nothing)) })
+	mostly(t, func() error { // The renewals go on meanwhile, but read no record.
+		before := len(r.sentTxns())
+		noError(t, r.Do(within(t, soon), "x", nothing))
+		own := slices.DeleteFunc(r.sentTxns()[before:], func(txn *pb.TxnRequest) bool { return !strings.Contains(txn.String(), r.key("x")) })
+		if len(own) != 2 {
+			return fmt.Errorf("the requests are %v; want a grant and a release", own)
+		}
+		return nil
+	})
 	r.lock("x")
 	equal(t, "the lease", r.leaseOf("x"), lease)
 }
@@ -154,20 +188,10 @@ func TestRareCallerIsOneRoundTripAndEndsNoLease(t *testing.T) {
 func TestHedgedLeaseGrantMakesOneLease(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
-	var asked sync.Map
-	r.intercept(func(_ context.Context, _ string, message any) error {
-		if grant, ok := message.(*pb.LeaseGrantRequest); ok {
-			asked.Store(clientv3.LeaseID(grant.ID), true)
-		}
-		return nil
-	})
 	r.loseNextReply("LeaseGrant")
 	r.lock("x")
-	asked.Range(func(id, _ any) bool {
-		equal(t, "the lease that was asked for", id.(clientv3.LeaseID), r.leaseOf("x"))
-		return true
-	})
-	equal(t, "the leases that etcd made", r.leasesMade(), 1)
+	equal(t, "the request's having been hedged", r.sent("LeaseGrant") > 1, true)
+	equal(t, "the leases asked for", r.leasesMade(), 1)
 }
 
 func TestSharedLeasesOutlastBeingOutOfSpace(t *testing.T) {
@@ -182,7 +206,7 @@ func TestSharedLeasesOutlastBeingOutOfSpace(t *testing.T) {
 		_, err := cluster.Client().Put(t.Context(), "filler", strings.Repeat("x", 200<<10))
 		return errors.Is(err, rpctypes.ErrNoSpace)
 	})
-	for range 2 { // More often than there are leases.
+	for range 2 {
 		for _, take := range ways {
 			isError(t, take(within(t, soon), r.Client, noWork), rpctypes.ErrNoSpace)
 		}

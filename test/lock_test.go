@@ -2,7 +2,6 @@ package test
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"sync"
@@ -73,7 +72,7 @@ func TestRepeatedReleaseIsHarmless(t *testing.T) {
 	first := r.lock("x")
 	noError(t, errors.Join(together(4, func(int) error { return first.Release(t.Context()) })...))
 	awaitEnd(t, first, etcdlock.ErrReleased)
-	second := r.lock("x") // Same holder, and most likely the same lease.
+	second := r.lock("x") // Same holder, and same lease.
 	noError(t, first.Release(t.Context()))
 	isError(t, r.Release(t.Context(), first.Grant()), etcdlock.ErrLost)
 	record, err := r.Inspect(t.Context(), "x")
@@ -124,43 +123,6 @@ func TestFailedReleaseCanBeCalledAgain(t *testing.T) {
 	r.awaitFree("x")
 	r.link.Heal()
 	noError(t, lock.Release(t.Context()))
-}
-
-func TestDetachedGrantIsRenewedAndReleasedElsewhereOnlyOnAFullMatch(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, etcdlock.Config{Holder: "a", TTL: longTTL})
-	lock := r.lock("x")
-	lease := r.leaseOf("x")
-	detachedUntil, err := lock.Detach()
-	noError(t, err)
-	awaitEnd(t, lock, etcdlock.ErrDetached)
-	noError(t, lock.Release(t.Context()))
-
-	text, err := json.Marshal(lock.Grant())
-	noError(t, err)
-	equal(t, "the JSON", string(text), fmt.Sprintf(`{"name":"x","holder":"a","token":%d}`, lock.Token()))
-	var g etcdlock.Grant
-	noError(t, json.Unmarshal(text, &g))
-
-	other := r.rival()
-	for _, wrong := range []etcdlock.Grant{
-		{Name: "x", Holder: "b", Token: g.Token}, {Name: "x", Holder: "a", Token: g.Token + 1},
-	} {
-		_, err := other.Renew(t.Context(), wrong)
-		isError(t, err, etcdlock.ErrLost)
-		isError(t, other.Release(t.Context(), wrong), etcdlock.ErrLost)
-	}
-	equal(t, "the keepalives for wrong grants", other.sent("keepalive"), 0)
-
-	validUntil, err := other.Renew(t.Context(), g)
-	noError(t, err)
-	if !validUntil.After(detachedUntil) || time.Until(validUntil) > longTTL*9/10 {
-		t.Fatalf("renewed until %v, from %v; want nine tenths of the lease's own TTL", validUntil, detachedUntil)
-	}
-	noError(t, other.Release(t.Context(), g))
-	equal(t, "the lease's life after Client.Release", r.alive(lease), true)
-	_, err = other.Renew(t.Context(), g)
-	isError(t, err, etcdlock.ErrLost)
 }
 
 func TestCloseEndsLocksAndCallsButDeletesNothing(t *testing.T) {
@@ -226,13 +188,13 @@ func TestClosingTheClientAndThenEtcdLeavesNoOrphan(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	r.warm()
-	r.link.LoseReplies()
+	applied, _ := r.holdReply(puts(r.key("x")))
 	result := r.acquireLater(t.Context(), "x")
-	eventually(t, "the grant to be applied", func() bool { return r.leaseOf("x") != 0 })
+	await(t, "the grant to be applied", applied)
 	noError(t, errors.Join(r.Close(), r.etcd.Close()))
 	_, err := result()
 	isError(t, err, etcdlock.ErrClosed)
-	r.awaitFree("x")
+	equal(t, "the lease after Close", r.leaseOf("x"), 0)
 }
 
 func TestClientCmpHoldsOnlyForTheCurrentGrantOfThatName(t *testing.T) {

@@ -46,14 +46,17 @@ func TestMain(m *testing.M) {
 }
 
 const (
-	soon    = 30 * time.Second // bounds a wait for something that must happen
-	longTTL = 5 * time.Minute  // for tests in which no lease may run out, or be renewed
+	soon    = 30 * time.Second       // bounds a wait for something that must happen
+	longTTL = 5 * time.Minute        // for tests in which no lease may run out, or be renewed
+	often   = 100 * time.Millisecond // a RenewEvery for tests that wait for renewals or sweeps
 
 	attempts = 5                      // at something that a pause can spoil, of which most must succeed
 	notice   = 250 * time.Millisecond // in which a change in etcd is promised to show
 )
 
 var prefixes atomic.Int64
+
+func newPrefix() string { return fmt.Sprint("/test", prefixes.Add(1)) }
 
 // A rig is a Client under test, with its own link to etcd and a record of what it sends and reports.
 type rig struct {
@@ -65,6 +68,7 @@ type rig struct {
 	cfg     etcdlock.Config
 
 	before         atomic.Pointer[interceptor]
+	replied        atomic.Pointer[interceptor] // runs between a reply and its delivery, and may put an error in its place
 	dropKeepalives atomic.Bool
 
 	mu       sync.Mutex
@@ -72,6 +76,8 @@ type rig struct {
 	txns     []*pb.TxnRequest
 	events   []etcdlock.Event
 	leases   []clientv3.LeaseID
+	askedFor map[clientv3.LeaseID]bool // the leases of the lease grants, answered or not
+	kept     []clientv3.LeaseID        // by each keepalive on a stream
 	watches  []*pb.WatchCreateRequest
 	after    func(request string) // runs between a reply and its delivery
 	written  map[string]bool      // while r.lock runs: the writes that have been sent, and have not failed
@@ -162,9 +168,9 @@ func newRig(t *testing.T, cfg etcdlock.Config) *rig { return newRigOn(t, shared,
 func newRigOn(t *testing.T, cluster *etcdtest.Cluster, cfg etcdlock.Config, configure func(*clientv3.Config)) *rig {
 	t.Helper()
 	if cfg.Prefix == "" {
-		cfg.Prefix = fmt.Sprint("/test", prefixes.Add(1))
+		cfg.Prefix = newPrefix()
 	}
-	r := &rig{t: t, cluster: cluster, link: cluster.Link(), cfg: cfg}
+	r := &rig{t: t, cluster: cluster, link: cluster.Link(), cfg: cfg, askedFor: map[clientv3.LeaseID]bool{}}
 	r.etcd = r.link.NewClient(func(c *clientv3.Config) {
 		c.DialOptions = append(c.DialOptions, grpc.WithChainUnaryInterceptor(r.unary), grpc.WithChainStreamInterceptor(r.stream))
 		if configure != nil {
@@ -215,6 +221,11 @@ func (r *rig) unary(ctx context.Context, method string, req, reply any, cc *grpc
 		r.txns = append(r.txns, txn)
 		r.mu.Unlock()
 	}
+	if grant, ok := req.(*pb.LeaseGrantRequest); ok {
+		r.mu.Lock()
+		r.askedFor[clientv3.LeaseID(grant.ID)] = true
+		r.mu.Unlock()
+	}
 	r.note(request)
 	if before := r.before.Load(); before != nil {
 		if err := (*before)(ctx, request, req); err != nil {
@@ -230,6 +241,9 @@ func (r *rig) unary(ctx context.Context, method string, req, reply any, cc *grpc
 		return status.FromContextError(ctx.Err()).Err()
 	}
 	err := invoke(ctx, method, req, reply, cc, opts...)
+	if replied := r.replied.Load(); replied != nil && err == nil {
+		err = (*replied)(ctx, request, req)
+	}
 	r.mu.Lock()
 	if err != nil {
 		delete(r.written, write)
@@ -278,7 +292,10 @@ type notedStream struct {
 }
 
 func (s notedStream) SendMsg(m any) error {
-	if _, ok := m.(*pb.LeaseKeepAliveRequest); ok {
+	if req, ok := m.(*pb.LeaseKeepAliveRequest); ok {
+		s.r.mu.Lock()
+		s.r.kept = append(s.r.kept, clientv3.LeaseID(req.ID))
+		s.r.mu.Unlock()
 		if s.r.note("keepalive"); s.r.dropKeepalives.Load() {
 			return nil
 		}
@@ -353,6 +370,13 @@ func (r *rig) sent(kinds ...string) (n int) {
 	return n
 }
 
+// keptAlive counts the keepalives for a lease.
+func (r *rig) keptAlive(id clientv3.LeaseID) int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return len(slices.DeleteFunc(slices.Clone(r.kept), func(other clientv3.LeaseID) bool { return other != id }))
+}
+
 // sentTxns returns the transactions so far, whether or not they reached etcd.
 func (r *rig) sentTxns() []*pb.TxnRequest {
 	r.mu.Lock()
@@ -394,6 +418,19 @@ func (r *rig) awaitEvents(kind etcdlock.EventKind, n int) []etcdlock.Event {
 	return r.reported(kind)
 }
 
+// awaitRenewals waits for n more events of a renewal, of which each lock has its own.
+func (r *rig) awaitRenewals(n int) {
+	r.t.Helper()
+	r.awaitEvents(etcdlock.EventRenewed, len(r.reported(etcdlock.EventRenewed))+n)
+}
+
+// awaitSweep waits until a Client with one lease has begun a sweep, and has finished it. It needs a short RenewEvery.
+func (r *rig) awaitSweep() {
+	r.t.Helper()
+	lists := r.sent("LeaseTimeToLive")
+	eventually(r.t, "a whole sweep", func() bool { return r.sent("LeaseTimeToLive") >= lists+3 }) // One may be hedged.
+}
+
 func (r *rig) awaitWatch() {
 	r.t.Helper()
 	eventually(r.t, "a watch", func() bool { return r.sent("watching") > 0 })
@@ -428,17 +465,6 @@ func (r *rig) warm() clientv3.LeaseID {
 	return id
 }
 
-// guardOf reads the version of a lease's guard key past the link.
-func (r *rig) guardOf(id clientv3.LeaseID) int64 {
-	r.t.Helper()
-	resp, err := r.cluster.Client().Get(within(r.t, soon), fmt.Sprintf("%s/leases/%016x", r.cfg.Prefix, id))
-	noError(r.t, err)
-	if len(resp.Kvs) == 0 {
-		return 0
-	}
-	return resp.Kvs[0].Version
-}
-
 // leaseOf reads the record past the link. It is zero if there is none.
 func (r *rig) leaseOf(name string) clientv3.LeaseID {
 	r.t.Helper()
@@ -457,9 +483,15 @@ func (r *rig) awaitFree(name string) {
 
 func (r *rig) alive(id clientv3.LeaseID) bool {
 	r.t.Helper()
-	resp, err := r.cluster.Client().TimeToLive(within(r.t, soon), id)
+	return r.leaseState(id).GrantedTTL > 0
+}
+
+// leaseState asks after a lease and its keys, past the link.
+func (r *rig) leaseState(id clientv3.LeaseID) *clientv3.LeaseTimeToLiveResponse {
+	r.t.Helper()
+	resp, err := r.cluster.Client().TimeToLive(within(r.t, soon), id, clientv3.WithAttachedKeys())
 	noError(r.t, err)
-	return resp.GrantedTTL > 0
+	return resp
 }
 
 // put writes a key past the link, and returns the revision.
@@ -470,15 +502,13 @@ func (r *rig) put(key, value string, opts ...clientv3.OpOption) int64 {
 	return resp.Header.Revision
 }
 
-// stored returns the keys in etcd that are under the prefix, but for the guards.
+// stored returns the keys in etcd that are under the prefix.
 func (r *rig) stored() (keys []string) {
 	r.t.Helper()
 	resp, err := r.cluster.Client().Get(within(r.t, soon), r.cfg.Prefix+"/", clientv3.WithPrefix(), clientv3.WithKeysOnly())
 	noError(r.t, err)
 	for _, kv := range resp.Kvs {
-		if key := string(kv.Key); !strings.HasPrefix(key, r.cfg.Prefix+"/leases/") {
-			keys = append(keys, key)
-		}
+		keys = append(keys, string(kv.Key))
 	}
 	return keys
 }

@@ -59,17 +59,17 @@ func TestMaxWaitHoweverShortGetsAFreeLockAndDoesNotBoundTheWork(t *testing.T) {
 		r := newRig(t, etcdlock.Config{RenewEvery: 200 * time.Millisecond})
 		r.warm()
 		r.link.Delay(15 * time.Millisecond)
-		var err error
-		for range attempts { // A pause can use up etcd's time to answer.
-			if err = take(t.Context(), r.Client, func(ctx context.Context, _ etcdlock.Grant) error {
+		mostly(t, func() error {
+			err := take(t.Context(), r.Client, func(ctx context.Context, _ etcdlock.Grant) error {
 				_, bounded := ctx.Deadline()
 				equal(t, "the work's having a deadline", bounded, false)
 				return ctx.Err()
-			}, etcdlock.WithMaxWait(1)); !errors.Is(err, etcdlock.ErrUnavailable) {
-				break
+			}, etcdlock.WithMaxWait(1))
+			if err != nil { // A pause can use up etcd's time to answer.
+				isError(t, err, etcdlock.ErrUnavailable)
 			}
-		}
-		noError(t, err)
+			return err
+		})
 	})
 }
 
@@ -106,6 +106,10 @@ func TestMinHoldFreesTheNameAfterItsTimeAndNoSooner(t *testing.T) {
 			r.loseNextReply("Txn")
 			noError(r.t, l.Release(r.t.Context()))
 		},
+		"the move's outcome is unknown": func(r *rig, l *etcdlock.Lock) {
+			r.fail(puts(r.key("x")), rpctypes.ErrGRPCNoSpace)
+			isError(r.t, l.Release(r.t.Context()), rpctypes.ErrNoSpace)
+		},
 		"etcd has no space for the move": func(r *rig, l *etcdlock.Lock) {
 			r.intercept(func(_ context.Context, request string, _ any) error {
 				if request == "LeaseGrant" {
@@ -118,7 +122,7 @@ func TestMinHoldFreesTheNameAfterItsTimeAndNoSooner(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			r := newRig(t, etcdlock.Config{TTL: longTTL})
+			r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: often}) // No sweep may take the record either.
 			r.warm()
 			began := time.Now()
 			release(r, r.lock("x", etcdlock.WithMinHold(d)))
@@ -132,7 +136,7 @@ func TestMinHoldFreesTheNameAfterItsTimeAndNoSooner(t *testing.T) {
 
 func TestMinHoldOutlastsTheLossOfAnotherName(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: often})
 	const d = 1500 * time.Millisecond
 	began := time.Now()
 	j := r.begin(byDoAll("x", "y"), etcdlock.WithMinHold(d))

@@ -133,11 +133,10 @@ func TestCallersOfDoAnyAreNotRefusedWhileMostNamesAreFree(t *testing.T) {
 	r.warm()
 	r.link.Delay(50 * time.Millisecond)
 	const callers = 30
-	var err error
-	for range attempts { // A pause can use up etcd's time to answer.
+	mostly(t, func() error {
 		var settled sync.WaitGroup
 		settled.Add(callers)
-		err = errors.Join(together(callers, func(int) error {
+		err := errors.Join(together(callers, func(int) error {
 			settle := sync.OnceFunc(settled.Done)
 			defer settle()
 			return r.DoAny(t.Context(), numbered("slot", 100), func(context.Context, etcdlock.Grant) error {
@@ -146,11 +145,11 @@ func TestCallersOfDoAnyAreNotRefusedWhileMostNamesAreFree(t *testing.T) {
 				return nil
 			}, etcdlock.WithMaxWait(time.Second))
 		})...)
-		if errors.Is(err, etcdlock.ErrHeld) || err == nil {
-			break
+		if err != nil { // A pause can use up etcd's time to answer.
+			isError(t, err, etcdlock.ErrUnavailable)
 		}
-	}
-	noError(t, err)
+		return err
+	})
 }
 
 func TestDeniedDoAnyUsesUpNoLease(t *testing.T) {
@@ -158,7 +157,7 @@ func TestDeniedDoAnyUsesUpNoLease(t *testing.T) {
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	r.warm()
 	r.intercept(func(_ context.Context, request string, _ any) error {
-		if request == "Txn" || request == "Raise" {
+		if request == "Txn" {
 			return rpctypes.ErrGRPCPermissionDenied
 		}
 		return nil
@@ -167,9 +166,7 @@ func TestDeniedDoAnyUsesUpNoLease(t *testing.T) {
 		err := r.DoAny(t.Context(), []string{"x", "y"}, func(context.Context, etcdlock.Grant) error { return nil })
 		isError(t, err, rpctypes.ErrPermissionDenied)
 	}
-	if leases := r.Stats().Leases; leases > 2 { // A pause can make one outcome unknown.
-		t.Fatalf("ten denied calls left %d leases", leases)
-	}
+	equal(t, "the leases", r.leasesMade(), 1)
 }
 
 func TestDoAnyWhoseOwnRequestOutlastsItsMaxWaitIsUnavailable(t *testing.T) {

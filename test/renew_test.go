@@ -48,13 +48,16 @@ func TestManagedRenewalIsOneRoundTripAndNeverWritesTheRecord(t *testing.T) {
 	eventually(t, "both requests", func() bool { return r.sent("keepalive") > keepalives && r.sent("Read") > reads })
 	r.link.Heal()
 
-	// A starved machine can make a request slow enough to be sent twice, so one renewal that is exact will do.
-	n := len(r.reported(etcdlock.EventRenewed)) + 1
-	eventually(t, "a renewal of one keepalive and one read", func() bool {
-		n = len(r.awaitEvents(etcdlock.EventRenewed, n)) + 1
-		keepalives, reads, all := r.sent("keepalive"), r.sent("Read"), r.sent()-r.sent("progress")
-		r.awaitEvents(etcdlock.EventRenewed, n)
-		return r.sent("keepalive") == keepalives+1 && r.sent("Read") == reads+1 && r.sent()-r.sent("progress") == all+2
+	mostly(t, func() error { // Each period has the sweep's list, and then the next renewal.
+		sent := func() [4]int {
+			lists := r.sent("LeaseTimeToLive")
+			eventually(t, "a sweep", func() bool { return r.sent("LeaseTimeToLive") > lists })
+			return [4]int{r.sent("keepalive"), r.sent("Read"), r.sent("LeaseTimeToLive"), r.sent("Txn", "Nested", "LeaseGrant")}
+		}
+		if before, after := sent(), sent(); after != [4]int{before[0] + 1, before[1] + 1, before[2] + 1, before[3]} {
+			return fmt.Errorf("keepalives, reads, lists and writes went from %v to %v", before, after)
+		}
+		return nil
 	})
 	record, err := r.Inspect(t.Context(), "x")
 	noError(t, err)
@@ -112,7 +115,6 @@ func TestLockIsKeptWhileEtcdIsAwayForFourSeconds(t *testing.T) {
 func TestNoLockIsLostWhenOneOfThreeMembersIsSilent(t *testing.T) {
 	t.Parallel()
 	cluster := etcdtest.New(t, etcdtest.WithMembers(3))
-	// Whichever member has the keepalive stream, one of these Clients is likely to lose it.
 	var rigs []*rig
 	var locks []*etcdlock.Lock
 	for range 6 {
@@ -188,10 +190,20 @@ func TestKeepaliveOfAFormerLeaderDoesNotCount(t *testing.T) {
 	eventually(t, "a renewal", func() bool { return lock.ValidUntil().After(validUntil) })
 }
 
+// Keepalives still reach etcd, but the holder would not hear of a forced release.
+func TestDeadlineAdvancesOnlyWhileTheRecordIsRead(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: 3 * time.Second})
+	lock := r.lock("x")
+	r.fail(reads(r.key("x")), errReset)
+	awaitEnd(t, lock, etcdlock.ErrLost)
+	mentions(t, lock.Err(), "no renewal succeeded")
+}
+
 func TestRemovalAmongManyRecordsOnALeaseIsFoundWithoutAWatch(t *testing.T) {
 	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: 500 * time.Millisecond})
 	noError(t, r.etcd.Watcher.Close())
-	locks := r.lockMany(600) // More on each lease than one request reads.
+	locks := r.lockMany(300) // More than one request reads.
 	for _, lock := range locks[:20] {
 		r.deleteRecord(lock.Grant().Name)
 	}

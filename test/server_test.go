@@ -6,7 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
-	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -14,7 +14,6 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/namespace"
 	"go.etcd.io/etcd/server/v3/embed"
-	"google.golang.org/grpc"
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/etcdtest"
@@ -45,17 +44,24 @@ func TestWorksOverTLS(t *testing.T) {
 	}))
 }
 
+// inNamespace wraps the etcd client, which then puts "/ns" before each key.
+func (r *rig) inNamespace() *rig {
+	r.etcd.KV = namespace.NewKV(r.etcd.KV, "/ns")
+	r.etcd.Lease = namespace.NewLease(r.etcd.Lease, "/ns")
+	r.etcd.Watcher = namespace.NewWatcher(r.etcd.Watcher, "/ns")
+	return r
+}
+
+// outside returns a view of a rig in a namespace, for the methods that go past the link and so past the wrappers.
+func (r *rig) outside() *rig {
+	return &rig{t: r.t, cluster: r.cluster, cfg: etcdlock.Config{Prefix: "/ns" + r.cfg.Prefix}}
+}
+
 func TestStaysInsideANamespace(t *testing.T) {
 	t.Parallel()
-	wrap := func(r *rig) *rig {
-		r.etcd.KV = namespace.NewKV(r.etcd.KV, "/ns")
-		r.etcd.Lease = namespace.NewLease(r.etcd.Lease, "/ns")
-		r.etcd.Watcher = namespace.NewWatcher(r.etcd.Watcher, "/ns")
-		return r
-	}
-	useEverything(t, wrap(newRig(t, etcdlock.Config{RenewEvery: time.Second})))
+	useEverything(t, newRig(t, etcdlock.Config{RenewEvery: time.Second}).inNamespace())
 
-	r := wrap(newRig(t, etcdlock.Config{TTL: longTTL}))
+	r := newRig(t, etcdlock.Config{TTL: longTTL}).inNamespace()
 	lock := r.lock("x")
 	equal(t, "the lease outside the namespace", r.leaseOf("x"), 0)
 	shared.ExpireLease("/ns" + r.key("x"))
@@ -125,7 +131,7 @@ func TestEverythingGoesOnWhenTheAuthTokenExpires(t *testing.T) {
 func TestRenewalLogsInAgainWhenItsNewTokenIsRefused(t *testing.T) {
 	t.Parallel()
 	for name, renew := range map[string]func(*rig, *etcdlock.Lock){
-		"managed": func(r *rig, _ *etcdlock.Lock) { r.awaitEvents(etcdlock.EventRenewed, 1) },
+		"managed": func(r *rig, _ *etcdlock.Lock) { r.awaitRenewals(2) },
 		"detached": func(r *rig, lock *etcdlock.Lock) {
 			_, err := lock.Detach()
 			noError(r.t, err)
@@ -137,27 +143,41 @@ func TestRenewalLogsInAgainWhenItsNewTokenIsRefused(t *testing.T) {
 			t.Parallel()
 			cluster, login := withAuth(t, "/app/")
 			root := cluster.NewClient(func(c *clientv3.Config) { c.Username, c.Password = "root", "secret" })
-			voidTokens := sync.OnceValue(func() error {
+			voidTokens := func() error {
 				_, err := root.UserChangePassword(t.Context(), "app", "secret")
 				return err
-			})
-			afterLogin := func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-				if strings.HasSuffix(method, "/LeaseKeepAlive") {
-					if err := voidTokens(); err != nil {
-						return nil, err
-					}
-				}
-				return open(ctx, desc, cc, method, opts...)
 			}
-			r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app", TTL: longTTL, RenewEvery: time.Second}, func(c *clientv3.Config) {
-				login(c)
-				c.DialOptions = append(c.DialOptions, grpc.WithChainStreamInterceptor(afterLogin))
+			r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app", TTL: longTTL, RenewEvery: time.Second}, login)
+			noError(t, r.etcd.Watcher.Close())
+			lock, logins := r.lock("x"), r.sent("Authenticate")
+			var voided atomic.Int32
+			r.intercept(func(_ context.Context, request string, _ any) error {
+				if request == "LeaseKeepAlive" && voided.Add(1) <= 2 {
+					return voidTokens()
+				}
+				return nil
 			})
-			renew(r, r.lock("x"))
-			noError(t, voidTokens())
+			renew(r, lock)
+			equal(t, "a keepalive with a void token, and a login", voided.Load() > 0 && r.sent("Authenticate") > logins, true)
 			equal(t, "the failed renewals", len(r.reported(etcdlock.EventRenewalFailed)), 0)
 		})
 	}
+}
+
+// The etcd client logs in for each stream, and a login costs etcd a bcrypt hash and a raft entry.
+func TestClientWithAPasswordLogsInOnceMoreForItsWatchesAndNeverForARenewal(t *testing.T) {
+	t.Parallel()
+	cluster, login := withAuth(t, "/app/")
+	r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app", TTL: longTTL, RenewEvery: 500 * time.Millisecond}, login)
+	for round := range 3 {
+		if sweeps := r.sent("LeaseTimeToLive"); round > 0 {
+			eventually(t, "four idle seconds", func() bool { return r.sent("LeaseTimeToLive") >= sweeps+8 })
+		}
+		watches, lock := r.sent("watching"), r.lock("x")
+		eventually(t, "a watch", func() bool { return r.sent("watching") > watches })
+		noError(t, lock.Release(t.Context()))
+	}
+	equal(t, "the logins", r.sent("Authenticate"), 2)
 }
 
 func TestChangedPasswordCausesNoLoginForEachLock(t *testing.T) {

@@ -30,10 +30,9 @@ func TestStatsCountLocksHoweverTheyEnd(t *testing.T) {
 	noError(t, one.finish())
 	r.counts(etcdlock.Stats{Held: 7, Granted: 9})
 
-	leases := r.Stats().Leases
 	_, err := detached.Detach()
 	noError(t, err)
-	equal(t, "the leases after Detach", r.Stats().Leases, leases-1)
+	equal(t, "the leases after Detach", r.Stats().Leases, 1)
 	_, err = r.Renew(t.Context(), detached.Grant())
 	noError(t, err)
 	noError(t, r.Release(t.Context(), detached.Grant()))

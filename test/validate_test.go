@@ -76,6 +76,12 @@ func TestBadListsAndOptionsAreInvalidBeforeAnyRequest(t *testing.T) {
 		isInvalid(t, take(ctx, r.Client, noWork, etcdlock.WithNote(strings.Repeat("n", 257))), "note has 257 bytes", "256")
 		isInvalid(t, take(ctx, r.Client, noWork, etcdlock.WithMaxWait(-time.Second)), "WithMaxWait is -1s", "0 or more")
 		isInvalid(t, take(ctx, r.Client, noWork, etcdlock.WithMinHold(-time.Second)), "WithMinHold is -1s", "from 0")
+		for ttl, cause := range map[time.Duration]string{
+			0: "is 0s", time.Second: "at least 2", -2 * time.Second: "is -2s", 2500 * time.Millisecond: "whole seconds",
+			math.MaxInt64 / time.Second * time.Second: "WithTTL",
+		} {
+			isInvalid(t, take(ctx, r.Client, noWork, etcdlock.WithTTL(ttl)), "WithTTL", cause)
+		}
 		isInvalid(t, take(ctx, r.Client, noWork, etcdlock.WithMinHold(math.MaxInt64)), "WithMinHold", "from 0")
 	}
 	equal(t, "the number of requests", r.sent(), 0)
