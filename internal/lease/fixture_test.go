@@ -29,6 +29,8 @@ const (
 
 // A script is how the Store answers.
 type script struct {
+	grantAfter time.Duration
+	grantErr   error
 	renewAfter time.Duration
 	renewErr   error
 	listed     []string
@@ -153,8 +155,9 @@ func (s *stub) read(keys []string) (reads []store.Read) {
 }
 
 func (s *stub) GrantLease(_ context.Context, ttl time.Duration) (id clientv3.LeaseID, _ time.Duration, _ error) {
-	s.note(func() { s.grants++; id = clientv3.LeaseID(s.grants) })
-	return id, ttl, nil
+	now := s.note(func() { s.grants++; id = clientv3.LeaseID(s.grants) })
+	time.Sleep(now.grantAfter)
+	return id, ttl, now.grantErr
 }
 
 func (s *stub) Lease(context.Context, clientv3.LeaseID, bool) (store.LeaseState, error) {

@@ -63,7 +63,7 @@ func (l *lease) run() {
 	term.TTL = ttl
 	m.mu.Lock()
 	if l.term.Store(&term); err == nil && l.ctx.Err() == nil {
-		l.id, l.extendedAt, l.sweptAt = id, time.Now(), time.Now()
+		l.id, l.extendedAt = id, time.Now()
 		l.ticker = time.AfterFunc(min(tickEvery, time.Until(term.ValidUntil())), l.tick)
 	} else {
 		l.stop(cmp.Or(err, ErrAgain))
@@ -156,6 +156,8 @@ func (l *lease) tick() {
 		l.failure = hedge.ErrConnClosed
 		l.cancel()
 	}
+	// If sweeps keep failing, only the lease's end can remove what they should have.
+	l.retired = l.retired || !l.dueSince.IsZero() && time.Since(l.dueSince) > l.ttl
 	if term := l.term.Load(); l.check() == nil && m.cfg.Life.Err() == nil {
 		l.ticker.Reset(min(tickEvery, time.Until(term.ValidUntil())))
 		if term.age() > l.renewEvery() { // After a suspend the renewal's own timer is behind.

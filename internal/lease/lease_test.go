@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -182,6 +183,25 @@ func TestDetachedLeaseIsUsedAgainOnlyOnceItsRecordHasLeft(t *testing.T) {
 		f.with(func(s *script) { delete(s.found, "d") })
 		if time.Sleep(ttl); detach(ttl, "e") == first {
 			t.Fatal("a lease that may have lapsed was taken")
+		}
+	})
+}
+
+func TestLapsingLeaseThatFailsAfterItsCallerLeftIsMadeAgain(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.script.grantAfter, f.script.grantErr = 2*time.Second, hedge.ErrNoAnswer
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		until := time.Now().Add(time.Minute)
+		if _, _, err := f.Lapsing(ctx, until); err == nil {
+			t.Fatal("it outlasted its context")
+		}
+		time.Sleep(2 * time.Second)
+		f.with(func(s *script) { s.grantErr = nil })
+		for range 2 {
+			if id, _, err := f.Lapsing(t.Context(), until); id != 2 || err != nil {
+				t.Fatalf("lease %d: %v", id, err)
+			}
 		}
 	})
 }

@@ -31,7 +31,7 @@ type sweeper struct {
 	// Suspects are read whether or not etcd lists them. Each has the lease that it may have moved to, or 0.
 	suspects map[string]clientv3.LeaseID
 	swept    signal
-	sweptAt  time.Time // when a whole sweep last succeeded
+	dueSince time.Time // when a sweep was first due since the last whole one succeeded; zero if none was
 }
 
 // suspect has some keys swept, and returns a channel that is closed once that has been tried. The caller holds the
@@ -49,6 +49,9 @@ func (l *lease) suspect(keys []string, movedTo clientv3.LeaseID) <-chan struct{}
 
 // startSweep's caller holds the Manager's mutex.
 func (l *lease) startSweep() {
+	if l.dueSince.IsZero() {
+		l.dueSince = time.Now()
+	}
 	if !l.sweeping {
 		l.sweeping = true
 		l.manager.cfg.Tasks.Go(l.keepSweeping)
@@ -79,9 +82,7 @@ func (l *lease) keepSweeping() {
 		case list && len(suspects) > 0: // The suspects went first, so that a list which hangs cannot hold them up.
 			l.list = true
 		case list && listErr == nil && err == nil:
-			l.sweptAt = time.Now()
-		case list && time.Since(l.sweptAt) > l.ttl:
-			l.retired = true
+			l.dueSince = time.Time{}
 		}
 		if err == nil {
 			continue
@@ -92,7 +93,7 @@ func (l *lease) keepSweeping() {
 		for key, movedTo := range suspects {
 			l.suspect([]string{key}, movedTo)
 		}
-		if l.retired = l.retired || time.Since(l.sweptAt) > l.ttl; len(suspects) > 0 {
+		if len(suspects) > 0 {
 			m.mu.Unlock()
 			task.Sleep(m.cfg.Life, pauses.NextBackOff())
 			m.mu.Lock()

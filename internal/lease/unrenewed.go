@@ -29,8 +29,9 @@ type lapsing struct {
 }
 
 // Lapsing returns a lease that lasts until a time, or up to 2 s longer. The slack lets those whose times fall in the next
-// second have the same one. If etcd turns out not to have it, the caller calls forget.
-func (m *Manager) Lapsing(ctx context.Context, until time.Time) (id clientv3.LeaseID, forget func(), err error) {
+// second have the same one. If etcd turns out not to have it, the caller calls the function, so that
+// the next call makes another.
+func (m *Manager) Lapsing(ctx context.Context, until time.Time) (clientv3.LeaseID, func(), error) {
 	m.mu.Lock()
 	now := time.Now()
 	m.lapsing = slices.DeleteFunc(m.lapsing, func(l *lapsing) bool { return l.ends.Before(now) })
@@ -43,7 +44,7 @@ func (m *Manager) Lapsing(ctx context.Context, until time.Time) (id clientv3.Lea
 	l := m.lapsing[i]
 	m.mu.Unlock()
 
-	forget = func() {
+	forget := func() {
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		m.lapsing = slices.DeleteFunc(m.lapsing, func(other *lapsing) bool { return other == l })

@@ -42,7 +42,7 @@ func (s *Store) Renew(ctx context.Context, r Renewal) (Renewed, error) {
 	defer cancel()
 	patience, failure := min(r.TTL/10, time.Second), hedge.ErrNoAnswer
 	results, pauses := make(chan result), task.Backoff(10*time.Millisecond, min(r.TTL/80, time.Second))
-	next, report := time.NewTimer(0), time.Tick(r.TTL/3)
+	next, report := time.NewTimer(0), time.Tick(min(r.TTL/3, hedge.Timeout))
 	defer next.Stop()
 	for attempts := 0; ; {
 		select {

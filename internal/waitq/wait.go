@@ -45,9 +45,9 @@ type Wait struct {
 	roundTrip time.Duration
 	changedAt time.Time // when a holder or a hint last changed
 	polls     *backoff.ExponentialBackOff
-	poll time.Duration // the next of them
-	busy      bool      // it has seen a name go from one grant to another
-	leaseAt   time.Time // when a Client with no lease may make one for a hint
+	poll      time.Duration // the next of them
+	busy      bool          // it has seen a name go from one grant to another
+	leaseAt   time.Time     // when a Client with no lease may make one for a hint
 
 	setbacks  int       // how often its hints were deleted, or could not be put
 	hintAt    time.Time // when it may take a hint again
