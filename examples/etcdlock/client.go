@@ -39,7 +39,14 @@ func (s *settings) withClient(use action) error {
 	ctx, cancel := within(shutdown, timeout)
 	defer cancel()
 	err = use(ctx, client)
-	client.Close()
+	// Close clears up after calls that were cut short. In an outage that would overrun a time limit, and the lease does
+	// the same work.
+	closing, closed := context.WithTimeout(context.Background(), answerTime)
+	go func() {
+		defer closed()
+		client.Close()
+	}()
+	<-closing.Done()
 	if errors.Is(err, context.Canceled) && shutdown.Err() != nil {
 		return context.Cause(shutdown)
 	}

@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"regexp"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -43,6 +44,20 @@ func TestAWaitOfASecondEndsInAboutASecondWhileEtcdIsSilent(t *testing.T) {
 		if took := time.Since(began); took < time.Second || took > 3*time.Second { // A request's own limit is 5 s.
 			t.Errorf("%q took %v; want about 1s", p.cmd.Args[1:], took)
 		}
+	}
+}
+
+// This test times the command, so it runs alone.
+func TestATimeLimitOutsideHoldsWhileEtcdIsSilent(t *testing.T) {
+	link := cluster.Link()
+	p := start(t, link.Endpoints(), "run", "--ttl", "1m", unique("outside"), "sh", "-c", "echo; exec sleep 60")
+	p.wantLine("")
+	link.Cut()
+	began := time.Now()
+	p.signal(syscall.SIGTERM)
+	p.wantExit(143, "no answer.*after the job had ended")
+	if took := time.Since(began); took >= 5*time.Second { // That is a request's own limit.
+		t.Errorf("it took %v; want about 3s", took)
 	}
 }
 

@@ -46,14 +46,14 @@ func run(s *settings, o runOptions) error {
 		if end.Leftovers {
 			say("%q exited and left processes behind, which were stopped; end a script with wait", o.command[0])
 		}
-		ctx, held := context.WithoutCancel(ctx), lock.Err() == nil
+		held := lock.Err() == nil
 		if held && end.Expired {
 			// A release would only hold up the exit, waiting for an etcd that is away to end a lease that is nearly over.
 			return fmt.Errorf("%q: %w: it was not renewed in time", o.name, etcdlock.ErrLost)
 		}
 		// A lock can be gone a moment before the news comes, so etcd is asked whether it covered the job: by the
 		// release, or by a renewal if the release is not yet due.
-		lingers := held && end.Started && time.Now().Before(until)
+		lingers := held && end.Started && ctx.Err() == nil && time.Now().Before(until)
 		if lingers {
 			if _, err := client.Renew(ctx, grant); errors.Is(err, etcdlock.ErrLost) {
 				return err
@@ -61,6 +61,13 @@ func run(s *settings, o runOptions) error {
 			guard.Linger(lock, until)
 		}
 
+		// Whoever sent a shutdown signal, such as timeout(1), is waiting. Then etcd gets only the time for an election.
+		var limit time.Duration
+		if ctx.Err() != nil {
+			limit = 2 * answerTime
+		}
+		ctx, cancel := within(context.WithoutCancel(ctx), limit)
+		defer cancel()
 		switch err := lock.Release(ctx); {
 		case errors.Is(err, etcdlock.ErrLost) && !lingers:
 			return err
