@@ -73,7 +73,7 @@ func TestAShortWaitOnASlowLinkIsNotReportedAsAnOutage(t *testing.T) {
 	rival(t, name)
 	link.Delay(1200 * time.Millisecond)
 	var waits []*invocation
-	for _, wait := range []string{"3", "4", "5"} { // One ends just after the first answer, which takes a few round trips.
+	for _, wait := range []string{"4", "5", "6"} { // One ends just after the first answer, which takes a few round trips.
 		waits = append(waits, start(t, link.Endpoints(), "run", "-w", wait, name, "true"))
 	}
 	for _, p := range waits {

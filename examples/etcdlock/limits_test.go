@@ -86,8 +86,8 @@ func TestAWaitThatBeginsInAnOutageLastsItsTime(t *testing.T) {
 func TestAShortWaitTakesAFreeLockOnASlowLink(t *testing.T) {
 	t.Parallel()
 	link := cluster.Link()
-	link.Delay(600 * time.Millisecond)
-	start(t, link.Endpoints(), "run", "-w", "2.5", "--ttl", "1m", unique("slow"), "true").wantExit(0, "")
+	link.Delay(time.Second) // Connecting takes two round trips, and a first grant three more.
+	start(t, link.Endpoints(), "run", "-w", "4", "--ttl", "1m", unique("slow"), "true").wantExit(0, "")
 }
 
 func TestTheManualsCronLineBoundsAJobThatHangs(t *testing.T) {
