@@ -178,14 +178,14 @@ func (c *Client) askAny(ctx context.Context, req *acquireRequest, indexes []int)
 
 // askFor takes all of the target's names or none.
 func (c *Client) askFor(ctx context.Context, req *acquireRequest, t target, readFirst bool) (*Lock, error) {
-	for began := time.Now(); ; readFirst = true {
+	for tries, began := 1, time.Now(); ; tries, readFirst = tries+1, true {
 		if readFirst {
 			if err := c.look(ctx, req, t); err != nil {
 				return nil, err
 			}
 		}
 		lock, err := c.grant(ctx, req, t, began)
-		if !errors.Is(err, lease.ErrAgain) || time.Since(began) > hedge.Timeout {
+		if !errors.Is(err, lease.ErrAgain) || tries > 3 && time.Since(began) > hedge.Timeout {
 			return lock, err
 		}
 	}

@@ -113,7 +113,7 @@ func (c *Client) renewGrant(ctx context.Context, g Grant) (time.Time, error) {
 	case err != nil:
 		return time.Time{}, err
 	case term.Over() && shared:
-		return time.Time{}, fmt.Errorf("%w: its lease is running out, and is not renewed because it carries other locks", ErrLost)
+		return time.Time{}, fmt.Errorf("%w: its lease is running out, and is not renewed because it carries other locks", ErrUnavailable)
 	case term.Over():
 		return time.Time{}, fmt.Errorf("%w: the renewal was answered too late to count", ErrUnavailable)
 	}

@@ -119,7 +119,7 @@ func (r *Reservation) Over() bool { return r.lease.term.Load().Over() }
 func (r *Reservation) Put(ctx context.Context, began time.Time, ch *store.Change) (out store.Outcome, unknown bool, err error) {
 	l, m := r.lease, r.lease.manager
 	ch.Lease = l.id
-	for try := range 8 {
+	for try := range 16 {
 		if _, lost := r.Term(); lost != nil {
 			return out, unknown, ErrAgain
 		}
@@ -128,7 +128,7 @@ func (r *Reservation) Put(ctx context.Context, began time.Time, ch *store.Change
 		if unknown = unknown || unanswered; !errors.Is(err, rpctypes.ErrLeaseNotFound) {
 			return out, unknown, err
 		}
-		if try%2 == 1 { // Otherwise, with two endpoints, the change would meet the same one each time.
+		if try%8 != 0 { // A look-up after each try would keep the change in step with the round robin, and at the stray.
 			continue
 		}
 		if state, err := m.cfg.Store.Lease(ctx, l.id, false); err != nil {

@@ -100,13 +100,13 @@ func (c *Cluster) check(id, member uint64, revision int64) (doubt bool, _ error)
 	c.misses++
 	doubt = doubt || mayFollow && c.misses > endpoints
 	err := fmt.Errorf("%w: member %x is in cluster %x, not %x; check the endpoints", ErrWrongCluster, member, id, c.id)
-	if !c.fixed && !mayFollow {
-		err = Rewound(fmt.Sprintf("cluster %x answered in place of %x, and its revision", id, c.id), revision, c.revision)
-	}
 	if c.strays == nil {
 		c.strays = map[[2]uint64]struct{}{}
 	}
 	if c.strays[[2]uint64{id, member}] = struct{}{}; len(c.strays) >= endpoints && !mayFollow {
+		if !c.fixed {
+			err = Rewound(fmt.Sprintf("cluster %x answered in place of %x, and its revision", id, c.id), revision, c.revision)
+		}
 		return doubt, hedge.Permanent(err)
 	}
 	return doubt, fmt.Errorf("%w: %w", hedge.ErrUnavailable, err)

@@ -25,11 +25,11 @@ func TestOnlyTheRightClustersAnswersCount(t *testing.T) {
 		"a member that is behind": {0, []answer{{ours, 1, 50, nil, false}, {ours, 2, 40, nil, false}}, 50},
 		"a proxy's header":        {ours, []answer{{ours, 1, 50, nil, false}, {0, 0, 99, nil, false}}, 50},
 		"a wiped member": {0, []answer{
-			{ours, 1, 50, nil, false}, {stray, 2, 49, ErrRewound, false}, {stray, 2, 49, ErrRewound, false},
-			{ours, 1, 50, nil, false}, {stray, 3, 49, ErrRewound, false},
+			{ours, 1, 50, nil, false}, {stray, 2, 49, ErrWrongCluster, false}, {stray, 2, 49, ErrWrongCluster, false},
+			{ours, 1, 50, nil, false}, {stray, 3, 49, ErrWrongCluster, false},
 		}, 50},
 		"an etcd that came back empty": {0, []answer{
-			{ours, 1, 50, nil, false}, {stray, 1, 1, ErrRewound, false}, {stray, 2, 1, ErrRewound, true},
+			{ours, 1, 50, nil, false}, {stray, 1, 1, ErrWrongCluster, false}, {stray, 2, 1, ErrRewound, true},
 		}, 50},
 		"a busier cluster": {0, []answer{
 			{ours, 1, 50, nil, false}, {stray, 1, 1000, ErrWrongCluster, false}, {stray, 2, 1000, ErrWrongCluster, false}, {ours, 1, 51, nil, false},

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math"
 	"math/rand/v2"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -30,19 +31,24 @@ func seconds(n int64) time.Duration { return time.Duration(max(n, 0)) * time.Sec
 // GrantLease makes a lease, and returns its TTL, which etcd may have raised. The ID is chosen here, since each hedged
 // attempt would otherwise make a lease of its own. The etcd client has no call for that.
 func (s *Store) GrantLease(ctx context.Context, ttl time.Duration) (clientv3.LeaseID, time.Duration, error) {
-	id := newLeaseID()
 	s.Cluster.commit()
-	granted, err := hedge.Do(ctx, s.Hedger, time.Now(), func(ctx context.Context) (time.Duration, error) {
-		resp, err := pb.NewLeaseClient(s.etcd.ActiveConnection()).LeaseGrant(ctx,
-			&pb.LeaseGrantRequest{ID: int64(id), TTL: int64(ttl / time.Second)}, grpc.WaitForReady(true))
+	var next atomic.Int64
+	next.Store(int64(newLeaseID()))
+	made, err := hedge.Do(ctx, s.Hedger, time.Now(), func(ctx context.Context) (*pb.LeaseGrantResponse, error) {
+		req := &pb.LeaseGrantRequest{ID: next.Load(), TTL: int64(ttl / time.Second)}
+		resp, err := pb.NewLeaseClient(s.etcd.ActiveConnection()).LeaseGrant(ctx, req, grpc.WaitForReady(true))
 		if err = rpctypes.Error(err); errors.Is(err, rpctypes.ErrLeaseExist) { // Another attempt made it.
-			return ttl, nil
+			return &pb.LeaseGrantResponse{ID: req.ID, TTL: req.TTL}, nil
 		} else if err != nil {
-			return 0, err
+			return nil, err
 		}
-		return seconds(resp.TTL), s.Cluster.Check(resp.Header)
+		if err = s.Cluster.Check(resp.Header); err != nil { // A stray cluster would now say that this ID exists.
+			next.Store(int64(newLeaseID()))
+			return nil, err
+		}
+		return resp, nil
 	})
-	return id, granted, err
+	return clientv3.LeaseID(made.GetID()), seconds(made.GetTTL()), err
 }
 
 // Lease looks a lease up, with its keys or without. A follower spins on this request while its leader is dead, so it
