@@ -24,12 +24,12 @@ func checkExact(f *facts, r *Report) {
 	checkGuest(f, r)
 }
 
-// checkTrust lets a Client refuse its endpoints only if some gave it no answer. One stray among three is outvoted.
+// checkTrust lets a Client refuse its endpoints only if a fault kept some from answering. One stray of three is outvoted.
 func checkTrust(f *facts, r *Report) {
-	const believedFor = time.Second // an inquiry's refusal
+	const inquiry = retriedFor + time.Second // how long before a call one may begin, and still refuse it
 	for _, e := range f.byKind[history.Distrust] {
-		if !f.troubled(e.Process, e.Start.Add(-believedFor), e.At) {
-			r.Failf(API, "%s at %v, though all its requests were answered: %s", e.Process, e.At, e.Detail)
+		if !f.hazard(e.Process, e.Start.Add(-inquiry), e.At) {
+			r.Failf(API, "%s at %v, though it could reach every endpoint: %s", e.Process, e.At, e.Detail)
 		}
 	}
 }

@@ -57,12 +57,12 @@ func (t tap) unary(ctx context.Context, method string, req, reply any, cc *grpc.
 		}
 	})
 	err := invoke(ctx, method, req, reply, cc, opts...)
-	if !waiting.Stop() || t.log.Now().Sub(sent) > slow || err != nil && ctx.Err() == nil {
-		t.log.Add(history.Event{Kind: history.Trouble, Start: sent, Detail: fmt.Sprint(path.Base(method), ": ", err)})
-	}
 	failure := err
 	if r, ok := reply.(interface{ GetHeader() *pb.ResponseHeader }); ok && err == nil && isStray(r.GetHeader(), t.cluster) {
 		failure = errStray
+	}
+	if !waiting.Stop() || t.log.Now().Sub(sent) > slow || failure != nil && ctx.Err() == nil {
+		t.log.Add(history.Event{Kind: history.Trouble, Start: sent, Detail: fmt.Sprint(path.Base(method), ": ", failure)})
 	}
 	switch req := req.(type) {
 	case *pb.LeaseGrantRequest:
