@@ -55,12 +55,10 @@ func canFailPlans(seed int, version cluster.Version, length time.Duration) []pla
 	unfenced := sound
 	unfenced.unfenced, unfenced.mustBreak = true, []check.Rule{check.Updates, check.Bank}
 	plans := []plan{sound, unfenced}
-	for _, d := range defect.All() {
-		if d != defect.TermIgnored && d != defect.AnyDoesNotSettle { // too rare for real time, so left to the simulation
-			p := sound
-			p.defect, p.mustBreak = d, []check.Rule{d.Breaks()}
-			plans = append(plans, p)
-		}
+	for _, d := range defect.Common() {
+		p := sound
+		p.defect, p.mustBreak = d, []check.Rule{d.Breaks()}
+		plans = append(plans, p)
 	}
 	return plans
 }

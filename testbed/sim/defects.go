@@ -14,7 +14,7 @@ import (
 )
 
 // enoughCatches gives a rough rate, without running every seed on a defect that most of them catch.
-const enoughCatches = 5
+const enoughCatches = 3
 
 // catchDefects builds this program anew for each defect, and fails unless some seed catches each.
 func catchDefects(ctx context.Context, opts options, out io.Writer) error {
@@ -25,7 +25,6 @@ func catchDefects(ctx context.Context, opts options, out io.Writer) error {
 			return fmt.Errorf("%s: %w", d, err)
 		}
 		if !caught {
-			fmt.Fprintf(out, "%s: not caught\n", d)
 			missed = append(missed, d)
 		}
 	}
@@ -53,11 +52,14 @@ func catch(ctx context.Context, d defect.Defect, opts options, out io.Writer) (b
 	}
 	var first outcome
 	var seeds, catches int
+	broken := map[check.Rule]int{}
 	for o, err := range outcomes(ctx, program, opts, seedRange(opts)) {
 		if err != nil {
 			return false, err
 		}
-		seeds++
+		if seeds++; len(o.Failures) > 0 {
+			broken[o.Failures[0].Rule]++
+		}
 		if o.Failures = breaches(o, d.Breaks()); len(o.Failures) == 0 {
 			continue
 		}
@@ -69,6 +71,7 @@ func catch(ctx context.Context, d defect.Defect, opts options, out io.Writer) (b
 		}
 	}
 	if catches == 0 {
+		fmt.Fprintf(out, "%s: not caught by %s in %d seeds; seeds that broke other rules: %v\n", d, d.Breaks(), seeds, broken)
 		return false, nil
 	}
 	if err := report(io.Discard, first, opts.out, string(d)); err != nil {

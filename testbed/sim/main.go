@@ -99,15 +99,15 @@ func parse(args []string, usage io.Writer) (opts options, err error) {
 	case opts.out == "":
 		return opts, errors.New("-out is empty; want a folder")
 	case *defects == "all":
-		opts.defects = defect.Simulated()
+		opts.defects = defect.All()
 	case *defects != "":
 		for name := range strings.SplitSeq(*defects, ",") {
 			d := defect.Defect(strings.TrimSpace(name))
 			if d == "all" {
 				return opts, fmt.Errorf("-defects is %q; want all by itself, or a list without it", *defects)
 			}
-			if !slices.Contains(defect.Simulated(), d) {
-				return opts, fmt.Errorf("-defects has %q; want all, or some of %v", name, defect.Simulated())
+			if !slices.Contains(defect.All(), d) {
+				return opts, fmt.Errorf("-defects has %q; want all, or some of %v", name, defect.All())
 			}
 			opts.defects = append(opts.defects, d)
 		}

@@ -37,9 +37,6 @@ const (
 	Turn   Rule = "turn"   // the longest waiter goes next, and a runner-up keeps no free name idle for long
 )
 
-// NeedsExactTime reports whether the rule applies only with [Config.Exact].
-func (r Rule) NeedsExactTime() bool { return r == Notice || r == Kept || r == Guest || r == Turn }
-
 // A Failure is one breach of a Rule.
 type Failure struct {
 	Rule   Rule

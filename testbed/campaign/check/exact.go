@@ -59,7 +59,7 @@ func checkKept(f *facts, r *Report) {
 	for _, e := range f.byKind[history.Loss] {
 		rec := f.byGrant[e.Grant]
 		if rec == nil || rec.grant == nil || slices.ContainsFunc(f.records, func(other *record) bool {
-			return other.grant != nil && other.grant.ID == rec.grant.ID && other.end.from <= e.At
+			return other.grant != nil && other.grant.ID == rec.grant.ID && other.movedTo == nil && other.end.from <= e.At
 		}) || slices.ContainsFunc(rec.calls, func(c *call) bool {
 			return c.Op == history.OpDetach && c.At <= e.At && f.troubled(c.Process, c.At, e.At)
 		}) {

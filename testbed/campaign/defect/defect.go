@@ -41,25 +41,25 @@ func BuildWorker(ctx context.Context, dir string, d Defect, race bool) (string, 
 // Overlay writes a defect's patched files into dir, and returns the path to give to the go command's -overlay. It must
 // run inside the testbed module.
 func Overlay(ctx context.Context, dir string, d Defect) (string, error) {
-	return writeOverlay(ctx, dir, patches[d])
+	return writeOverlay(ctx, dir, patches[d].edits)
 }
 
-// All returns the defects whose rule applies to all runs, real or simulated.
-func All() []Defect {
-	return slices.DeleteFunc(Simulated(), func(d Defect) bool { return d.Breaks().NeedsExactTime() })
+// Common returns the defects that real processes show in a short run.
+func Common() []Defect {
+	return slices.DeleteFunc(All(), func(d Defect) bool { return !patches[d].common })
 }
 
-// Simulated returns those of [All], and those whose rule only the simulation applies.
-func Simulated() []Defect { return slices.Sorted(maps.Keys(patches)) }
+// All returns every defect. The simulation catches each.
+func All() []Defect { return slices.Sorted(maps.Keys(patches)) }
 
-func writeOverlay(ctx context.Context, dir string, patch []edit) (string, error) {
+func writeOverlay(ctx context.Context, dir string, edits []edit) (string, error) {
 	root, err := goCommand(ctx, "list", "-f", "{{.Dir}}", library)
 	if err != nil {
 		return "", fmt.Errorf("finding the library, which takes testbed/ as the working folder: %w", err)
 	}
 	var overlay struct{ Replace map[string]string }
 	overlay.Replace = map[string]string{}
-	for _, e := range patch {
+	for _, e := range edits {
 		original, patched := filepath.Join(root, e.file), filepath.Join(dir, strings.ReplaceAll(e.file, "/", "_"))
 		source, err := os.ReadFile(cmp.Or(overlay.Replace[original], original))
 		if err != nil {

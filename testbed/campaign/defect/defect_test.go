@@ -7,9 +7,13 @@ import (
 	_ "github.com/etcdlock/etcdlock" // so that a change to the library ends a cached pass
 )
 
-func TestPatchesApplyToTheLibrary(t *testing.T) {
-	for d := range patches {
-		if _, err := writeOverlay(t.Context(), t.TempDir(), patches[d]); err != nil {
+func TestPatchesApplyToTheLibraryAndCompile(t *testing.T) {
+	for _, d := range All() {
+		overlay, err := Overlay(t.Context(), t.TempDir(), d)
+		if err == nil {
+			_, err = goCommand(t.Context(), "build", "-overlay", overlay, library)
+		}
+		if err != nil {
 			t.Errorf("%s: %v", d, err)
 		}
 	}

@@ -5,77 +5,110 @@ import "github.com/etcdlock/etcdlock/testbed/campaign/check"
 // A Defect is a mistake that lock libraries have made, or that this protocol invites, and that the checks must catch.
 type Defect string
 
-// The defects.
-const (
-	None Defect = ""
-	// DeadlineFromReply counts a lease from when etcd's answer arrived, and not from when the request was sent.
-	DeadlineFromReply Defect = "deadline-from-reply"
-	// TermIgnored counts a keepalive that a deposed leader answered.
-	TermIgnored Defect = "term-ignored"
-	// ReleaseWithoutCompare deletes whatever record the name has. Either of a release's two compares would mostly
-	// mask the loss of the other, so both go.
-	ReleaseWithoutCompare Defect = "release-without-compare"
-	// GrantWithoutGuard lets a late request land after the clean-up.
-	GrantWithoutGuard Defect = "grant-without-guard"
-	// UnknownOutcomeIgnored takes an unanswered grant for one that was not applied.
-	UnknownOutcomeIgnored Defect = "unknown-outcome-ignored"
-	// LeaseIdentifiesClaim lets two claims have one key on one lease, where each takes the record for its own.
-	LeaseIdentifiesClaim Defect = "lease-identifies-claim"
-	// ExclusiveLeaseShared puts locks that can be detached on shared leases.
-	ExclusiveLeaseShared Defect = "exclusive-lease-shared"
-	// AnyTakesTwo has DoAny ask for two names, and give one back.
-	AnyTakesTwo Defect = "any-takes-two"
-	// AnyDoesNotSettle has DoAny ask for another name while a request for the last may still land.
-	AnyDoesNotSettle Defect = "any-does-not-settle"
-
-	// RemovalUnnoticed neither watches nor reads a held record.
-	RemovalUnnoticed Defect = "removal-unnoticed"
-	// RenewalNotRetried gives a lease up at the first renewal that fails.
-	RenewalNotRetried Defect = "renewal-not-retried"
-	// LeaseNotReused lets each lease end once its locks have.
-	LeaseNotReused Defect = "lease-not-reused"
-)
+// None is the library as it is.
+const None Defect = ""
 
 // Breaks returns the rule that must catch the defect. A breach of another is no catch: it could have any cause.
-func (d Defect) Breaks() check.Rule {
-	return map[Defect]check.Rule{
-		DeadlineFromReply: check.Beliefs, TermIgnored: check.Beliefs,
-		ReleaseWithoutCompare: check.Removals,
-		GrantWithoutGuard:     check.Orphans, UnknownOutcomeIgnored: check.Orphans,
-		LeaseIdentifiesClaim: check.Tokens, ExclusiveLeaseShared: check.Exclusive,
-		AnyTakesTwo: check.Sets, AnyDoesNotSettle: check.Sets,
-		RemovalUnnoticed: check.Notice, RenewalNotRetried: check.Kept, LeaseNotReused: check.Guest,
-	}[d]
+func (d Defect) Breaks() check.Rule { return patches[d].breaks }
+
+type patch struct {
+	breaks check.Rule
+	common bool // real processes show it in a short run
+	edits  []edit
 }
 
-var patches = map[Defect][]edit{
-	DeadlineFromReply: {
-		{"internal/lease/size.go", "term := (Term{From: sent,", "term := (Term{From: sent.Add(time.Since(sent)),"},
-		{"internal/lease/renew.go", "return Term{From: sent,", "return Term{From: sent.Add(time.Since(sent)),"},
-	},
-	TermIgnored:           {{"internal/lease/renew.go", "case readTerm > keepalive.Term:", "case false:"}},
-	ReleaseWithoutCompare: {{"release.go", "before := max(", "ch.If = nil; before := max("}},
-	GrantWithoutGuard:     {{"internal/lease/reservation.go", "append(ch.If, l.guardBelow(r.epoch.bound))", "ch.If"}},
-	UnknownOutcomeIgnored: {{"internal/lease/reservation.go", "if unknown {", "if false {"}},
-	LeaseIdentifiesClaim: {
-		{"internal/lease/pool.go", "maxShared = 4", "maxShared = 1"}, // so that the claims meet
-		{"internal/lease/lease.go", "return reserved }", "return reserved && false }"},
-	},
-	ExclusiveLeaseShared: {{"acquire.go", "l.keys(), cl.share)", "l.keys(), true)"}},
-	AnyTakesTwo: {{"acquire.go", "i := free[rand.N(len(free))]", `i := free[rand.N(len(free))]
-		if j := free[0]; j != i {
-			if spare, err := c.grant(ctx, cl, cl.names[j:j+1], cl.records[j:j+1]); err == nil {
+const (
+	leaseGo       = "internal/lease/lease.go"
+	reservationGo = "internal/lease/reservation.go"
+	sweepGo       = "internal/lease/sweep.go"
+	unrenewedGo   = "internal/lease/unrenewed.go"
+	renewGo       = "internal/store/renew.go"
+	clusterGo     = "internal/store/cluster.go"
+	waitGo        = "internal/waitq/wait.go"
+)
+
+// Where two safeguards would mask the loss of each other, a patch removes both.
+var patches = map[Defect]patch{
+	// Grants and releases.
+	"release-without-compare": {check.Removals, true, []edit{{"release.go", "before := max(", "ch.If = nil; before := max("}}},
+	"key-reserved-twice": {check.Tokens, true, []edit{
+		{reservationGo, "m.find(records...); other != nil", "m.find(records...); false"},
+	}},
+	"adopts-old-record": {check.Removals, false, []edit{
+		{"acquire.go", "floor := c.store.Cluster.Revision()", "floor := int64(0)"},
+	}},
+	"adopts-other-holder": {check.Linearizable, false, []edit{{"acquire.go", " || string(kv.Value) != l.holder", ""}}},
+	"adopts-other-lease": {check.Tokens, false, []edit{
+		{"acquire.go", "!l.reservation.Has(kv, token) ||", "kv == nil || kv.ModRevision != token ||"},
+	}},
+	"any-takes-two": {check.Sets, true, []edit{{"acquire.go", "		var lock *Lock\n", `		var lock *Lock
+		if i == 0 && len(indexes) > 1 {
+			j := indexes[1]
+			if spare, err := c.askFor(ctx, req, c.targetOf(req, j, j+1), true); err == nil {
 				defer spare.Release(ctx)
 			}
-		}`}},
-	AnyDoesNotSettle: {{"acquire.go", "if cl.dropped != nil {", "if false {"}},
-	RemovalUnnoticed: {
-		{"renew.go", "func (l *Lock) watch() {", "func (l *Lock) watch() { return;"},
-		{"internal/lease/audit.go", "r.holder.Lost(ErrRemoved)", ""},
-	},
-	RenewalNotRetried: {{"internal/lease/renew.go", "case errors.Is(err, ErrGone):", "case err != nil:"}},
-	LeaseNotReused: {{
-		"internal/lease/pool.go", "case l.retired && l.owned == 0:",
-		"case l.retired && l.owned == 0, len(l.keys) == 0 && !l.droppedAt.IsZero():",
+		}
+`}}},
+
+	// The sweep.
+	"no-sweep-after-unknown": {check.Orphans, false, []edit{{reservationGo, "l.suspect(r.keys,", "l.suspect(nil,"}}},
+	"no-sweep-after-renewal": {check.Orphans, false, []edit{{leaseGo, "l.list = true", ""}}},
+	"no-sweep": {check.Orphans, true, []edit{
+		{sweepGo, "deletes = append(deletes, Delete(read.Found))", ""},
 	}},
+	"sweep-without-compare": {check.Removals, false, []edit{{sweepGo, "store.HasRevision(key, kv.ModRevision), ", ""}}},
+	"sweep-looks-before-reading": {check.Removals, false, []edit{
+		{sweepGo, "	if len(keys) == 0 {", `	m.mu.Lock()
+	before := maps.Clone(l.keys)
+	m.mu.Unlock()
+	reserved = func(key string) bool { return before[key] != nil || l.hints[key] > 0 }
+	if len(keys) == 0 {`},
+	}},
+	"unswept-lease-kept": {check.Orphans, false, []edit{{leaseGo, "(l.retired || idle", "(idle"}}},
+	"close-sweeps-locks": {check.Removals, true, []edit{
+		{"client.go", "l.end(ErrClosed)", "l.end(ErrClosed); l.reservation.Abandon(0)"},
+	}},
+	"lost-name-frees-the-rest":  {check.Removals, false, []edit{{reservationGo, "len(r.records) == 0 {", "true {"}}},
+	"failed-move-ends-min-hold": {check.MinHold, false, []edit{{"release.go", "case holding:", "case false:"}}},
+	"old-read-ends-lock":        {check.Kept, false, []edit{{reservationGo, "read.Revision < r.token ||", ""}}},
+	"read-ends-moving-lock":     {check.Kept, false, []edit{{reservationGo, "|| r.busy ||", "||"}}},
+	"idle-lease-let-go":         {check.Guest, false, []edit{{leaseGo, "idle >= mainIdle", "idle >= 0"}}},
+
+	// Detach and Client.Renew.
+	"detach-shares-lease": {check.Exclusive, true, []edit{{"move.go", "l.move(ctx, to.ID,", "l.move(ctx, l.reservation.ID(),"}}},
+	"detach-probes-by-renewing": {check.Orphans, false, []edit{
+		{unrenewedGo, "!read.On(looking[i].ID)", "read.Revision > 0"},
+		{unrenewedGo, " || reads[0].On(d.ID)", ""},
+		{unrenewedGo, "return read.On(d.ID) }", "return read.On(d.ID) && !reads[0].On(d.ID) }"},
+	}},
+	"detach-without-renewing": {check.Beliefs, true, []edit{
+		{unrenewedGo, "m.cfg.Store.KeepAlive(ctx, d.ID)", "m.cfg.Store.Lease(ctx, d.ID, false)"},
+	}},
+	"renew-extends-others":  {check.Exclusive, true, []edit{{"renew.go", "err == nil && !shared", "err == nil"}}},
+	"renew-claims-full-ttl": {check.Beliefs, false, []edit{{"renew.go", "min(state.Left-state.TTL, 0)", "0"}}},
+
+	// Renewal.
+	"deadline-from-reply": {check.Beliefs, true, []edit{{leaseGo, "= renewed.Sent,", "= time.Now(),"}}},
+	"term-ignored":        {check.Beliefs, false, []edit{{"internal/store/keepalive.go", "case readTerm > l.Term:", "case false:"}}},
+	"renewal-not-retried": {check.Kept, false, []edit{
+		{renewGo, "case res.err == nil || errors.Is(res.err, ErrGone):", "case true || errors.Is(res.err, ErrGone):"},
+		{leaseGo, "if errors.Is(err, store.ErrGone) {", "if err != nil {"},
+	}},
+	"renewal-never-dials":     {check.Kept, false, []edit{{renewGo, "case attempt == 0:", "case true:"}}},
+	"renewal-ignores-records": {check.Linearizable, false, []edit{{leaseGo, "m.Check(renewal.Records, renewed.Reads)", ""}}},
+	"removal-unnoticed":       {check.Notice, false, []edit{{reservationGo, "h.Lost(ErrRemoved)", "_ = h"}}},
+
+	// Which cluster.
+	"any-cluster-counts":    {check.Linearizable, false, []edit{{clusterGo, "header.GetClusterId() == 0", "true"}}},
+	"busier-cluster-counts": {check.Linearizable, false, []edit{{clusterGo, "id == c.successor ||", "true ||"}}},
+	"first-cluster-trusted": {check.Linearizable, false, []edit{
+		{"internal/store/inquiry.go", "first.members >= len(endpoints) &&", ""},
+	}},
+
+	// Waiting.
+	"no-runner-up":         {check.Turn, false, []edit{{waitGo, "hurried() bool { return", "hurried() bool { return true ||"}}},
+	"later-hint-stays":     {check.Turn, false, []edit{{waitGo, "if !w.owns(n) && !w.follows(n) {", "if n.hint == 0 {"}}},
+	"hint-goes-stale-late": {check.Turn, false, []edit{{waitGo, "staleAfter = ", "staleAfter = 4 * "}}},
+	"stale-hint-stays":     {check.Turn, false, []edit{{waitGo, ", append(grant.Delete, key)", ", grant.Delete"}}},
+	"stray-hint-stays":     {check.Recovery, false, []edit{{sweepGo, "l.hints[key] > 0", `len(key) > 15 && key[9:15] == "/next/"`}}},
 }
