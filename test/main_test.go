@@ -80,7 +80,7 @@ type rig struct {
 	kept     []clientv3.LeaseID        // by each keepalive on a stream
 	watches  []*pb.WatchCreateRequest
 	after    func(request string) // runs between a reply and its delivery
-	written  map[string]bool      // while r.lock runs: the writes that have been sent, and have not failed
+	written  map[string]bool      // while r.lock runs: the writes that have been sent, and have not failed or been refused
 }
 
 // An interceptor runs before a unary request is sent. If it returns an error, the request is not.
@@ -245,7 +245,7 @@ func (r *rig) unary(ctx context.Context, method string, req, reply any, cc *grpc
 		err = (*replied)(ctx, request, req)
 	}
 	r.mu.Lock()
-	if err != nil {
+	if txn, _ := reply.(*pb.TxnResponse); err != nil || !txn.GetSucceeded() {
 		delete(r.written, write)
 	}
 	if granted, ok := reply.(*pb.LeaseGrantResponse); ok && err == nil {

@@ -106,7 +106,7 @@ func TestEveryCallSaysAtOnceThatTheClusterIsWrong(t *testing.T) {
 // A restore may keep the cluster's ID. Here the replies of two clusters are given the same one.
 func TestRewoundEtcdWithTheSameIDGivesErrRewound(t *testing.T) {
 	t.Parallel()
-	r := newRigOn(t, shared, etcdlock.Config{TTL: longTTL}, onReply(func(_, reply any) { headerOf(reply).ClusterId = 1 }))
+	r := newRigOn(t, shared, etcdlock.Config{TTL: longTTL}, withOneID)
 	noError(t, r.etcd.Watcher.Close())
 	r.age()
 	f := r.follow(within(t, soon), "x")

@@ -39,18 +39,18 @@ func TestLateGrantIsSweptAndEndsNoLease(t *testing.T) {
 }
 
 // A proxy can resend a grant that the Client saw answered.
-func TestUnseenCopyOfAGrantIsSweptWithinARenewalPeriod(t *testing.T) {
+func TestUnseenCopyOfAGrantIsDeletedByTheNextSweep(t *testing.T) {
 	t.Parallel()
-	const period = 500 * time.Millisecond
-	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: period})
+	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: often})
 	kept := r.lock("kept", etcdlock.WithNote("why"))
 	noError(t, r.lock("x", etcdlock.WithNote("why")).Release(t.Context()))
 	mostly(t, func() error {
 		equal(t, "the copy's success", r.resend(r.firstSent(puts(r.key("x")))), true)
-		renewals := r.sent("keepalive")
-		eventually(t, "its record and note to go", func() bool { return len(r.stored()) == 2 })
-		if n := r.sent("keepalive") - renewals; n > 1 {
-			return fmt.Errorf("it outlasted %d renewals", n-1)
+		lists := r.sent("LeaseTimeToLive")
+		eventually(t, "the sweep after the next to begin", func() bool { return r.sent("LeaseTimeToLive") >= lists+2 })
+		if keys := r.stored(); len(keys) > 2 { // A hedged list looks like the next sweep's.
+			eventually(t, "its record and note to go", func() bool { return len(r.stored()) == 2 })
+			return fmt.Errorf("a sweep left %v", keys)
 		}
 		return nil
 	})
