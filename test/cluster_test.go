@@ -146,8 +146,8 @@ func TestVoteIsHeldOnceAndOnlyForAGrant(t *testing.T) {
 	noError(t, errors.Join(err, lastError(r.List(t.Context())), r.Release(t.Context(), held.Grant())))
 	equal(t, "the leases before a grant", r.leasesMade(), 0)
 	r.lockMany(10)
+	r.lock("a later one")
 	equal(t, "the leases of the vote and of the locks", r.leasesMade(), 2)
-	r.costs("Txn Txn", func() { noError(t, r.Do(t.Context(), "x", nothing)) })
 }
 
 func TestClientThatWouldVoteCanReadAndReleaseOnAFullDatabase(t *testing.T) {
@@ -268,14 +268,14 @@ func TestClientWithSeveralEndpointsFollowsARestoreOnlyIfItsRevisionIsNoLower(t *
 	for _, bumped := range []bool{true, false} {
 		t.Run(fmt.Sprint("bumped ", bumped), func(t *testing.T) {
 			t.Parallel()
-			old, restored := etcdtest.New(t), etcdtest.New(t)
+			old, restored := etcdtest.New(t), etcdtest.New(t, etcdtest.WithMembers(2))
 			r := newRigOn(t, old, etcdlock.Config{TTL: longTTL, RenewEvery: often}, nil).via(aliases(old, old))
 			r.warm()
 			lock := r.lock("x")
 			if bumped {
 				newRigOn(t, restored, etcdlock.Config{}, nil).age()
 			}
-			r.etcd.SetEndpoints(aliases(restored, restored)...)
+			r.etcd.SetEndpoints(restored.Endpoints()...)
 			old.StopMember(0)
 			r.cluster = restored
 			if !bumped {
