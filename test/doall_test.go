@@ -9,7 +9,6 @@ import (
 	"testing"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
@@ -55,10 +54,11 @@ func TestDoAllHoldsNothingWhileOneNameIsInItsWay(t *testing.T) {
 		equal(t, "the refusal", refusedBy(t, r.DoAll(t.Context(), names, nothing, etcdlock.WithMaxWait(0))), first.Grant())
 		result := later(func() error { return r.DoAll(within(t, soon), names, nothing) })
 		r.awaitWatch()
-		equal(t, "the keys while it waits", fmt.Sprint(r.stored()), fmt.Sprint([]string{r.key(name)}))
+		equal(t, "the locks while it waits", fmt.Sprint(listed(t, r)), fmt.Sprint([]etcdlock.Grant{first.Grant()}))
 		equal(t, "the refusal after a read", refusedBy(t, r.DoAll(t.Context(), names, nothing, etcdlock.WithMaxWait(1))), first.Grant())
 		noError(t, first.Release(t.Context()))
 		noError(t, result())
+		r.awaitEmpty()
 	}
 }
 
@@ -157,37 +157,21 @@ func TestLosingOneNameEndsTheWorkAndFreesTheRestWhenItReturns(t *testing.T) {
 	}
 }
 
-// etcd allows one put of a key in a request, so the later of two grants is left out of a batch. The earlier may fail.
-func TestGrantBatchedBehindARefusedSetIsStillGranted(t *testing.T) {
+// A key has one request in flight for the whole Client, and that request may fail.
+func TestGrantBehindARefusedSetOfItsOwnClientIsStillGranted(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
-	const pairs = 10
-	taken := numbered("taken ", pairs)
-	for _, name := range taken {
-		r.put(r.key(name), "rival")
-	}
-	r.crowd(2 * pairs)
-	leftOut := func(txn *pb.TxnRequest) bool {
-		return slices.ContainsFunc(txn.Success, func(op *pb.RequestOp) bool {
-			return op.GetRequestTxn() != nil && len(op.GetRequestTxn().Compare) == 0 && len(op.GetRequestTxn().Success) == 1
-		})
-	}
-	eventually(t, "a batch with a set and then one of its names", func() bool {
-		for i, err := range together(2*pairs, func(i int) error {
-			name := fmt.Sprint("free ", i%pairs)
-			if i < pairs {
-				return r.DoAll(t.Context(), []string{name, taken[i]}, nothing, etcdlock.WithMaxWait(0))
-			}
-			return byHand(name)(t.Context(), r.Client, noWork, etcdlock.WithMaxWait(0))
-		}) {
-			if i < pairs {
-				isError(t, err, etcdlock.ErrHeld)
-			} else {
-				noError(t, err)
-			}
-		}
-		return slices.ContainsFunc(r.sentTxns(), leftOut)
-	})
+	r.warm()
+	r.put(r.key("taken"), "rival")
+	open, before := r.block("Txn"), r.sent("Txn")
+	set := later(func() error { return r.DoAll(t.Context(), []string{"free", "taken"}, nothing, etcdlock.WithMaxWait(0)) })
+	eventually(t, "the set's grant", func() bool { return r.sent("Txn") > before })
+	single := later(func() error { return byHand("free")(t.Context(), r.Client, noWork, etcdlock.WithMaxWait(0)) })
+	_, err := r.TryAcquire(briefly(), "free")
+	isError(t, err, context.DeadlineExceeded, etcdlock.ErrUnavailable)
+	open()
+	isError(t, set(), etcdlock.ErrHeld)
+	noError(t, single())
 }
 
 func TestBatchesOfLargeSetsFitEtcdsLimit(t *testing.T) {
@@ -215,7 +199,7 @@ func TestDoAllSaysWhenMaxTxnOpsIsTooLowForTheSet(t *testing.T) {
 	cluster := etcdtest.New(t, etcdtest.WithConfig(func(cfg *embed.Config) { cfg.MaxTxnOps = 8 }))
 	r := newRigOn(t, cluster, etcdlock.Config{RenewEvery: 100 * time.Millisecond}, nil)
 	waiting := func(names []string) error { return r.DoAll(within(t, soon), names, nothing) }
-	err := waiting(numbered("", 8))
+	err := waiting(numbered("", 9))
 	isError(t, err, rpctypes.ErrTooManyOps)
 	mentions(t, err, "--max-txn-ops is below the 9")
 
@@ -224,4 +208,7 @@ func TestDoAllSaysWhenMaxTxnOpsIsTooLowForTheSet(t *testing.T) {
 	noError(t, r.DoAny(within(t, soon), numbered("", 40), noWork))
 	noError(t, j.finish())
 	equal(t, "the keys", len(r.stored()), 0)
+
+	noError(t, waiting(numbered("", 8))) // Its release has one compare too many, so a sweep deletes the records.
+	r.awaitEmpty()
 }

@@ -3,10 +3,12 @@ package test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"path"
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -37,24 +39,44 @@ func TestDoAnyFillsEverySlotAndThenNamesAHolder(t *testing.T) {
 func TestDoAnyIsTwoRoundTripsAndTwoRaftEntries(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r.warm()
 	r.costs("Read Txn Txn", func() { noError(t, r.DoAny(t.Context(), numbered("slot ", 3), noWork)) })
 	r.costs("Txn Txn", func() { noError(t, r.DoAny(t.Context(), []string{"x", "x"}, noWork)) })
+}
 
-	names := numbered("", 1024)
-	for chunk := range slices.Chunk(slices.Delete(slices.Clone(names), 700, 701), 128) {
+// fill gives names to a holder that never lets go.
+func (r *rig) fill(names []string) {
+	r.t.Helper()
+	for chunk := range slices.Chunk(names, 128) {
 		var puts []clientv3.Op
 		for _, name := range chunk {
 			puts = append(puts, clientv3.OpPut(r.key(name), "another"))
 		}
-		_, err := shared.Client().Txn(t.Context()).Then(puts...).Commit()
-		noError(t, err)
+		_, err := r.cluster.Client().Txn(r.t.Context()).Then(puts...).Commit()
+		noError(r.t, err)
 	}
-	r.costs("Read Read Read Read Read Read Read Read Read Txn Txn", func() {
-		noError(t, r.DoAny(within(t, soon), names, func(_ context.Context, g etcdlock.Grant) error {
-			equal(t, "the name", g.Name, "700")
-			return nil
-		}))
-	})
+}
+
+func TestDoAnyFindsTheOnlyFreeNameAmong1024(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	names := numbered("", 1024)
+	r.fill(slices.Delete(slices.Clone(names), 700, 701))
+	equal(t, "the name", r.begin(byDoAny(names...), etcdlock.WithMaxWait(0)).Name, "700")
+}
+
+func TestDoAnyOfFreeNamesCostsTheSameHoweverLongTheList(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r.warm()
+	r.fill(numbered("", 4))
+	for _, n := range []int{20, 1000} {
+		mostly(t, func() error {
+			before := r.keysRead()
+			noError(t, r.DoAny(within(t, soon), numbered("", n), noWork))
+			return limited(t, fmt.Sprint("the keys read for a list of ", n), r.keysRead()-before, 8)
+		})
+	}
 }
 
 func TestDoAnyThatAsksOnceTriesAnotherNameAfterALostRace(t *testing.T) {
@@ -82,36 +104,18 @@ func (r *rig) loseFirstRace() <-chan *etcdlock.Lock {
 	return won
 }
 
-func TestDoAnyTakesNoSecondNameByALateCopy(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, etcdlock.Config{TTL: longTTL})
-	_, deliver := r.steal(true)
-	rivals := r.loseFirstRace()
-	raise := r.block("Raise")
-	r.interceptFirst(func(context.Context, string, any) error {
-		if r.sent("Raise") >= 3 { // By now a call that did not wait for the guard has its second name.
-			raise()
-		}
-		return nil
-	})
-	j := r.begin(byDoAny("x", "y"))
-	noError(t, (<-rivals).Release(t.Context()))
-	equal(t, "the late copy's success", deliver(), false)
-	equal(t, "the names taken", len(r.stored()), 1)
-	noError(t, j.finish())
-}
-
 // The etcd client or a proxy can send a request twice, and show only the answer that refused it.
-func TestDoAnyTakesNoSecondNameByACopyThatItNeverSaw(t *testing.T) {
+func TestSecondNameThatALateCopyGivesDoAnyIsSweptAway(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: 200 * time.Millisecond})
 	rivals := r.loseFirstRace()
-	r.begin(byDoAny("x", "y"))
-	noError(t, (<-rivals).Release(t.Context()))
-	for _, txn := range r.sentTxns() {
-		r.resend(txn)
-	}
-	equal(t, "the names taken", len(r.stored()), 1)
+	j, rival := r.begin(byDoAny("x", "y")), <-rivals
+	noError(t, rival.Release(t.Context()))
+	txns := r.sentTxns()
+	equal(t, "the late copy's success", r.resend(txns[slices.IndexFunc(txns, isWrite)]), true)
+	r.awaitFree(rival.Grant().Name)
+	equal(t, "the token's hold on its own name", r.holds(j.Name, j.Token), true)
+	noError(t, j.finish())
 }
 
 func TestDoAnyIsASemaphoreWithATokenForEachSlot(t *testing.T) {

@@ -1,10 +1,12 @@
 package test
 
 import (
+	"context"
 	"fmt"
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -95,9 +97,38 @@ func TestListStreamsManyRecordsInBoundedMemory(t *testing.T) {
 		noError(t, err)
 		break
 	}
-	if n := r.sent("Range") - requests; n > 3 {
+	if n := r.sent("Range") - requests; n > 2*etcdlock.Shards { // A page of each shard, which a pause may have hedged.
 		t.Fatalf("%d requests for the first record", n)
 	}
+}
+
+// No request is let through until every shard has been asked for, so none can have waited for another's answer.
+func TestListPrefixIsOneRoundTrip(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	want := r.lock("job/1").Grant()
+	open := r.block("Range")
+	var mu sync.Mutex
+	asked := map[string]bool{}
+	r.interceptFirst(func(_ context.Context, _ string, message any) error {
+		mu.Lock()
+		defer mu.Unlock()
+		if page, ok := message.(*pb.RangeRequest); ok {
+			if asked[string(page.Key)] = true; len(asked) == etcdlock.Shards {
+				open()
+			}
+		}
+		return nil
+	})
+	var got []etcdlock.Grant
+	for g, err := range r.ListPrefix(within(t, soon), "job/") {
+		noError(t, err)
+		got = append(got, g)
+	}
+	equal(t, "the grants", fmt.Sprint(got), fmt.Sprint([]etcdlock.Grant{want}))
+	mu.Lock()
+	defer mu.Unlock()
+	equal(t, "the pages asked for", len(asked), etcdlock.Shards)
 }
 
 func TestListPrefixReadsOnlyTheNamesThatBeginWithIt(t *testing.T) {

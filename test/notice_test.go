@@ -5,6 +5,7 @@ package test
 import (
 	"context"
 	"errors"
+	"runtime"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -91,29 +92,24 @@ func TestValidityIsNineTenthsOfATTLFromWhenTheRenewalWasSent(t *testing.T) {
 	}
 }
 
-// After six refusals a waiter polls at least 300 ms apart, so only its watch can wake it sooner.
+// A waiter that watches reads at most once a second, so only its watch can wake it in time.
 func TestWaiterWakesWithin250msOfARelease(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct {
-		take way
-		held []string // of which the last is released
+		take  way
+		names int
+		held  []string // of which the last is released
 	}{
-		"Acquire":                  {byHand("x"), []string{"x"}},
-		"DoAll":                    {byDoAll("x", "y", "z"), []string{"y"}},
-		"DoAny for its first name": {byDoAny("x", "y", "z"), []string{"y", "z", "x"}},
-		"DoAny for its last name":  {byDoAny("x", "y", "z"), []string{"x", "y", "z"}},
-		"Do behind a lock that its own Client loses": {byDo("x"), nil},
+		"Acquire":                  {byHand("x"), 1, []string{"x"}},
+		"DoAll":                    {byDoAll("x", "y", "z"), 3, []string{"y"}},
+		"DoAny for its first name": {byDoAny("x", "y", "z"), 3, []string{"y", "z", "x"}},
+		"DoAny for its last name":  {byDoAny("x", "y", "z"), 3, []string{"x", "y", "z"}},
+		"Do behind a lock that its own Client loses": {byDo("x"), 1, nil},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			promptly(t, notice, func() time.Duration {
-				polled := make(chan time.Time, 1)
-				var reads atomic.Int32
-				r := newRigOn(t, shared, etcdlock.Config{TTL: longTTL}, onReply(func(request, _ any) {
-					if txn, ok := request.(*pb.TxnRequest); ok && len(txn.Compare) == 0 && reads.Add(1) == 12 {
-						polled <- time.Now()
-					}
-				}))
+				r := newRig(t, etcdlock.Config{TTL: longTTL})
 				r.warm()
 				freed := "x"
 				for _, name := range c.held {
@@ -130,16 +126,17 @@ func TestWaiterWakesWithin250msOfARelease(t *testing.T) {
 						return nil
 					})
 				})
-				eventually(t, "the polls", func() bool { return len(polled) > 0 })
+				eventually(t, "its watches", func() bool { return r.sent("watching") > c.names && r.Stats().Waiting > 0 })
 				r.deleteRecord(freed)
+				deleted := time.Now()
 				noError(t, result())
-				return granted.Sub(<-polled)
+				return granted.Sub(deleted)
 			})
 		})
 	}
 }
 
-func TestWaiterBehindItsOwnClientNeedsNoWatch(t *testing.T) {
+func TestWaiterBehindAShortHoldOfItsOwnClientNeedsNoWatchAndNoHint(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	noError(t, r.etcd.Watcher.Close())
@@ -147,7 +144,9 @@ func TestWaiterBehindItsOwnClientNeedsNoWatch(t *testing.T) {
 	r.costs("Txn Txn Txn Txn", func() {
 		j := r.begin(byDo("x"))
 		next := later(func() error { return r.Do(within(t, soon), "x", nothing) })
-		eventually(t, "it to wait", func() bool { return r.Stats().Waiting > 0 })
+		for r.Stats().Waiting == 0 { // Only a short hold is waited for without asking etcd.
+			runtime.Gosched()
+		}
 		noError(t, errors.Join(j.finish(), next()))
 	})
 }

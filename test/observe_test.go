@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"iter"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -55,22 +56,32 @@ func TestObserveYieldsTheHolderNowAndThenEachChangeOnce(t *testing.T) {
 	f.sees(first.Grant())
 	r.follow(within(t, soon), "x").sees(first.Grant())
 
-	reads := r.sent("Read")
-	released := later(func() error { // Only after a poll, which must yield nothing.
-		for r.sent("Read") < reads+2 && t.Context().Err() == nil {
-			<-time.After(5 * time.Millisecond)
-		}
-		return first.Release(t.Context())
-	})
+	noError(t, first.Release(t.Context()))
 	f.sees(free)
-	noError(t, released())
 	f.sees(rival.lock("x").Grant())
 	shared.ExpireLease(r.key("x"))
 	f.sees(free)
 	equal(t, "the writes and leases of an observer", r.sent("Txn", "Nested", "LeaseGrant"), 0)
 }
 
-// An observer that has just read does not poll for half a second.
+// A gap in the watch makes an observer read, though nothing has changed.
+func TestObserveYieldsNothingForAReadThatFindsTheSameHolder(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{})
+	noError(t, r.etcd.Watcher.Close())
+	var yielded atomic.Int32
+	go func() {
+		for range r.Observe(t.Context(), "x") {
+			yielded.Add(1)
+		}
+	}()
+	eventually(t, "three reads", func() bool {
+		r.put(r.key("another"), "")
+		return r.sent("Read") >= 3 && yielded.Load() > 0
+	})
+	equal(t, "the holders yielded", yielded.Load(), 1)
+}
+
 func TestObserveShowsAChangeWithin250ms(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{})

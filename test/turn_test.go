@@ -1,10 +1,11 @@
 package test
 
-// Who gets a lock that is in demand, and at what cost to etcd.
+// Turns within one Client, and what a turn costs etcd.
 
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -15,6 +16,7 @@ import (
 func TestTakingALockAgainWithNoRivalIsOneRoundTrip(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r.warm()
 	r.costs("Txn Txn Txn Txn", func() {
 		for range 2 {
 			noError(t, byHand("x")(t.Context(), r.Client, noWork))
@@ -22,78 +24,42 @@ func TestTakingALockAgainWithNoRivalIsOneRoundTrip(t *testing.T) {
 	})
 }
 
-// After 3 s with a name, a Client gives way for 100 ms, but not past its caller's deadline.
-func TestFreeLockIsAskedForHoweverNearTheDeadline(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, etcdlock.Config{TTL: longTTL})
-	locks := r.lockMany(attempts)
-	<-time.After(3 * time.Second) // The length of the hold.
-	r.link.Delay(15 * time.Millisecond)
-	for _, lock := range locks { // A pause can use the time up, so one that asks will do.
-		noError(t, lock.Release(t.Context()))
-		before := r.sent("Txn")
-		if _, _ = r.Acquire(within(t, 70*time.Millisecond), lock.Grant().Name); r.sent("Txn") > before {
-			return
-		}
-	}
-	t.Fatal("no grant was sent")
-}
-
-func TestDistantRivalHasItsTurnWithinFiveSeconds(t *testing.T) {
-	t.Parallel()
-	promptly(t, 5*time.Second, func() time.Duration {
-		near := newRig(t, etcdlock.Config{TTL: longTTL})
-		far := near.rival()
-		far.warm()
-		far.link.Delay(40 * time.Millisecond)
-		ctx, stop := context.WithCancel(t.Context())
-		again := later(func() (err error) {
-			for err == nil {
-				err = near.Do(ctx, "x", func(context.Context, etcdlock.Token) error { <-time.After(250 * time.Millisecond); return nil })
-			}
-			return err
-		})
-		near.awaitEvents(etcdlock.EventGranted, 1)
-		began := time.Now()
-		if _, err := far.Acquire(within(t, 6*time.Second), "x"); !errors.Is(err, context.DeadlineExceeded) {
-			noError(t, err)
-		}
-		took := time.Since(began)
-		stop()
-		equal(t, "the near Client's being cancelled", errors.Is(again(), context.Canceled), true)
-		return took
-	})
-}
-
-func TestHerdCostsEtcdAtMostTwentyRaftEntriesAGrant(t *testing.T) {
+func TestHerdCostsEtcdAtMostEightRaftEntriesAGrant(t *testing.T) {
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	clients := make([]*etcdlock.Client, 40)
 	for i := range clients {
 		clients[i] = r.sibling()
+		noError(t, clients[i].Do(within(t, soon), "warm-up", nothing))
 	}
-	noError(t, errors.Join(together(len(clients), func(i int) error {
-		return clients[i].Do(within(t, 4*soon), "x", func(context.Context, etcdlock.Token) error { <-time.After(5 * time.Millisecond); return nil })
-	})...))
-	if entries := r.sent("Txn", "Nested", "Raise", "LeaseGrant"); entries > 20*len(clients) {
-		t.Fatalf("%d entries for %d grants", entries, len(clients))
-	}
+	mostly(t, func() error {
+		before := r.raftEntries()
+		noError(t, errors.Join(together(len(clients), func(i int) error {
+			return byDo("x")(within(t, 4*soon), clients[i], holdFor(5*time.Millisecond))
+		})...))
+		return limited(t, "the raft entries of 40 grants", r.raftEntries()-before, 8*len(clients))
+	})
 }
 
-func TestWaiterPollsWithReadsWhichCostNoRaftEntry(t *testing.T) {
+// Each change of holder makes the waiter look again.
+func TestWaiterAsksAgainWithReadsWhichCostNoRaftEntry(t *testing.T) {
 	t.Parallel()
 	eachWay(t, func(t *testing.T, take way) {
 		r := newRig(t, etcdlock.Config{TTL: longTTL})
 		r.put(r.key("x"), "rival")
 		r.put(r.key("y"), "rival")
 		later(func() error { return take(t.Context(), r.Client, noWork) })
-		r.awaitEvents(etcdlock.EventRefused, 1)
-		// A pause can have the first grant hedged. Its copy and the deletes that follow it may come among the first polls.
-		eventually(t, "five polls in a row without a write", func() bool {
-			writes, reads := r.sent("Txn", "Nested"), r.sent("Read")
-			eventually(t, "five polls", func() bool { return r.sent("Read") >= reads+5 })
-			return r.sent("Txn", "Nested") == writes
-		})
-		equal(t, "the refusals reported", len(r.reported(etcdlock.EventRefused)), 1)
+		r.awaitWatch()
+		entries := r.raftEntries()
+		for range 5 {
+			token := etcdlock.Token(r.put(r.key("x"), "rival"))
+			eventually(t, "a refusal by the new holder", func() bool {
+				return slices.ContainsFunc(r.reported(etcdlock.EventRefused), func(e etcdlock.Event) bool {
+					return refusedBy(t, e.Err).Token == token
+				})
+			})
+		}
+		equal(t, "the raft entries since", r.raftEntries()-entries, 0)
+		equal(t, "the refusals reported", len(r.reported(etcdlock.EventRefused)), 6)
 	})
 }
 
@@ -113,8 +79,9 @@ func TestCallersOfOneClientAreServedInOrder(t *testing.T) {
 			})
 		}))
 		eventually(t, "it to wait", func() bool { return r.Stats().Waiting > int(i) })
-		reads := r.sent("Read") // It is counted just before it joins the queue.
-		eventually(t, "the head to poll", func() bool { return r.sent("Read") > reads })
+		for range 3 { // It is counted just before it joins the queue, which nothing shows. These give it time to.
+			r.holds("x", first.Token())
+		}
 	}
 	noError(t, first.Release(t.Context()))
 	for _, result := range results {

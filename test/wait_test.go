@@ -51,16 +51,11 @@ func TestWaiterWhoseLeaseDiesIsGrantedALiveOne(t *testing.T) {
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	first := r.rival().lock("x")
 	result := r.acquireLater(within(t, soon), "x")
-	r.awaitEvents(etcdlock.EventRefused, 1)
-	r.mu.Lock()
-	leases := r.leases
-	r.mu.Unlock()
-	for _, id := range leases {
-		_, _ = shared.Client().Revoke(t.Context(), id) // Fails only if the Client has revoked it already.
-	}
+	_, err := shared.Client().Revoke(t.Context(), clientv3.LeaseID(r.awaitRunnerUp("x").Lease))
+	noError(t, err)
 	equal(t, "the records while one waits", len(listed(t, r)), 1)
 	noError(t, first.Release(t.Context()))
-	_, err := result()
+	_, err = result()
 	noError(t, err)
 	equal(t, "the lease's life", r.alive(r.leaseOf("x")), true)
 }
@@ -127,6 +122,16 @@ func TestOutageIsReportedOnTimeAndNeverAsHeld(t *testing.T) {
 	isError(t, err, context.Canceled, etcdlock.ErrUnavailable)
 }
 
+func TestOutageThatBeginsWhileTheHintIsPutIsNotReportedAsHeld(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r.warm()
+	r.put(r.key("x"), "rival")
+	r.onClaim(func(context.Context) error { r.link.Cut(); return nil })
+	_, err := r.Acquire(within(t, soon), "x", etcdlock.WithMaxWait(4*time.Second))
+	isError(t, err, etcdlock.ErrUnavailable)
+}
+
 func TestNoQuorumMeansNoGrantAndAcquireRidesItOut(t *testing.T) {
 	t.Parallel()
 	r := newRigOn(t, etcdtest.New(t, etcdtest.WithMembers(3)), etcdlock.Config{TTL: 3 * time.Second}, nil)
@@ -162,10 +167,11 @@ func TestWaiterIsQuietBesideABusyNeighbour(t *testing.T) {
 	other.lock("x")
 	r.acquireLater(t.Context(), "x")
 	r.awaitWatch()
+	before := r.sent("Txn", "Read")
 	for ctx, name := within(t, 2*time.Second), neighbourOf("x"); ctx.Err() == nil; {
 		noError(t, other.lock(name).Release(t.Context()))
 	}
-	if n := r.sent("Txn", "Read"); n > 30 { // Polling makes about ten.
+	if n := r.sent("Txn", "Read") - before; n > 10 {
 		t.Fatalf("%d requests, with no release", n)
 	}
 }
