@@ -27,12 +27,12 @@ type Batcher[Q, A any] struct {
 	Hedger *hedge.Hedger
 	// Send makes one attempt, and returns an answer for each request.
 	Send func(context.Context, []Q) ([]A, error)
-	// Slots is how many batches may be in flight at once, slow ones aside.
+	// Slots is how many batches may be in flight at once.
 	Slots int
 	// Worth is how many requests must be queued to go beside a batch that is in flight, rather than after it.
 	Worth int
-	// HoldBack makes fewer than Worth wait behind a slow batch too, until that is hedged. While etcd is silent they then
-	// stay in the queue, where they cost it nothing and their outcome is known.
+	// With HoldBack, a slow batch keeps its slot until it is hedged, which shows that etcd is answering others. While etcd
+	// is slow for everyone, requests then stay in the queue, where they cost it nothing and their outcome is known.
 	HoldBack bool
 	// Size, if set, says how much of [MaxSize] a request takes. Otherwise each takes 1.
 	Size func(Q) int
@@ -41,8 +41,8 @@ type Batcher[Q, A any] struct {
 
 	mu        sync.Mutex
 	queue     []*request[Q, A]
-	fresh     int  // batches in flight that are not yet slow
-	blocking  int  // batches in flight that small ones wait for
+	taken     int  // slots
+	slow      int  // of those, the ones whose batches are slow
 	dequeuing bool // the newest batch has yet to take its requests
 	crowded   bool // the latest batch had several requests, so the next caller is unlikely to be alone
 	limit     int  // the largest size, if it was lowered
@@ -92,10 +92,10 @@ func (b *Batcher[Q, A]) Do(ctx context.Context, began time.Time, query Q) (answe
 	c := b.newCall(ctx, began, []Q{query})
 	r := &c.requests[0]
 	b.mu.Lock()
-	if len(b.queue) == 0 && !b.crowded && b.blocking <= b.fresh && b.fresh < b.Slots {
+	if len(b.queue) == 0 && !b.crowded && b.slow == 0 && b.taken < b.Slots {
 		s := b.takeSlot()
 		b.mu.Unlock()
-		b.deliver(ctx, []*request[Q, A]{r}, s.unblock)
+		b.deliver(ctx, []*request[Q, A]{r}, s.giveUp)
 		s.free()
 	} else {
 		b.enqueue(c)
@@ -176,8 +176,8 @@ func (b *Batcher[Q, A]) enqueue(c *Call[Q, A]) {
 // launch starts a batch if a slot is free and worth using.
 func (b *Batcher[Q, A]) launch() {
 	limit := b.maxSize()
-	if b.dequeuing || len(b.queue) == 0 || b.fresh >= min(b.Slots*MaxSize/limit, maxSlots) ||
-		b.blocking > 0 && len(b.queue) < min(limit, b.Worth) {
+	if b.dequeuing || len(b.queue) == 0 || b.taken >= min(b.Slots*MaxSize/limit, maxSlots) ||
+		b.taken > 0 && len(b.queue) < min(limit, b.Worth) {
 		return
 	}
 	b.dequeuing = true
@@ -191,7 +191,7 @@ func (b *Batcher[Q, A]) launch() {
 		b.launch()
 		b.mu.Unlock()
 		if next != nil {
-			b.deliver(next.ctx, next.requests, s.unblock)
+			b.deliver(next.ctx, next.requests, s.giveUp)
 		}
 	})
 }

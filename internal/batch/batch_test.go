@@ -464,3 +464,17 @@ func TestCallerWhoHasWaitedLongCutsNoOthersTimeShort(t *testing.T) {
 		}
 	})
 }
+
+func TestBurstOfWritesKeepsToItsSlotsWhileEtcdIsSlowForEveryone(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.HoldBack, f.Slots, f.Size = true, 4, func(int) int { return batch.MaxSize }
+		f.script, f.Hedger.Probe = each(4*time.Second), silent
+		for query := range 20 {
+			f.call(query, never)
+		}
+		if time.Sleep(3 * time.Second); len(f.sent()) != 4 {
+			t.Errorf("sent %v", f.sent())
+		}
+		f.callers.Wait()
+	})
+}

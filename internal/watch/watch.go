@@ -92,7 +92,7 @@ func (h *Hub) add(key string, sub *subscriber) (stop func()) {
 	if sub.follows {
 		if h.followers++; !h.auditing && h.cfg.Life.Err() == nil {
 			h.auditing, h.heard = true, sub.after
-			h.cfg.Tasks.Go(h.audit)
+			h.cfg.Tasks.Go(func() { h.audit(sub.after) })
 		}
 	}
 	if h.subscribers[key] == nil {
@@ -128,8 +128,7 @@ func (h *Hub) add(key string, sub *subscriber) (stop func()) {
 }
 
 // audit runs while there are followers. It reads etcd's revision, and asks the stream whether it has got that far.
-func (h *Hub) audit() {
-	var last int64
+func (h *Hub) audit(last int64) {
 	for pause := auditEvery; task.Sleep(h.cfg.Life, task.Jitter(pause/2)+pause/2-progressWithin); {
 		h.mu.Lock()
 		followers, s := h.followers, h.stream
