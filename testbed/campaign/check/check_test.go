@@ -129,6 +129,25 @@ func (s *story) promise(sent, answered int, g history.Grant, term uint64) {
 	s.add(answered, history.Event{Kind: history.Promise, Start: ms(sent), Lease: int64(g.Token), TTL: ttl, Term: term})
 }
 
+func (s *story) renew(at int, g history.Grant) {
+	s.keepAlive(at, g.Token)
+	s.promise(at, at+10, g, 1)
+}
+
+// renewGrant has a Client.Renew send a keepalive.
+func (s *story) renewGrant(at int, g history.Grant) {
+	s.add(at+10, history.Event{Kind: history.KeepAlive, Lease: int64(g.Token), ID: fmt.Sprint(len(s.events) + 1)})
+	s.call(at, at+20, history.OpRenew, g, history.Unknown, history.Grant{})
+}
+
+// detach has first detached at 200, to a lease.
+func (s *story) detach(lease etcdlock.Token) (detached history.Grant) {
+	detached = history.Grant{Name: first.Name, Holder: first.Holder, Token: 12}
+	s.put(205, detached, lease)
+	s.call(200, 210, history.OpDetach, first, history.OK, detached)
+	return detached
+}
+
 // renewAcrossAnElection has a deposed leader answer a keepalive. Its term was last seen by a read sent at 400.
 func (s *story) renewAcrossAnElection() {
 	s.add(410, history.Event{Kind: history.Probe, Start: ms(400), Revision: 10, Term: 1})
@@ -178,6 +197,7 @@ func (s *story) strand() {
 	s.call(120, 130, history.OpTryAcquire, stray, history.Unknown, history.Grant{})
 	s.put(150, stray, first.Token)
 	s.trouble(150, 4000)
+	s.renew(3200, first)
 	s.keepAlive(3900, first.Token)
 }
 
@@ -198,7 +218,6 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 	tests := map[string]struct {
 		then     func(*story) // after first was granted at 100
 		broken   []Rule
-		doubles  bool
 		overlaps [3]int // removed, early end, unexplained
 	}{
 		"a handover passes": {then: func(s *story) {
@@ -315,35 +334,40 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.release(800, first)
 			s.keepAlive(5000, first.Token)
 		}},
-		"a stray that is renewed in a calm": {broken: []Rule{Orphans}, then: func(s *story) {
+		"a late grant that stands for a renewal period passes": {then: func(s *story) {
 			s.release(200, first)
 			s.stray()
-			s.keepAlive(2900, second.Token)
+			s.keepAlive(3300, second.Token)
+		}},
+		"a late grant that is renewed in a calm": {broken: []Rule{Orphans}, then: func(s *story) {
+			s.release(200, first)
+			s.stray()
+			s.keepAlive(3500, second.Token)
 		}},
 		"a stray that is renewed in trouble passes": {then: func(s *story) {
 			s.release(200, first)
 			s.stray()
 			s.trouble(900, 2000)
-			s.keepAlive(2900, second.Token)
+			s.keepAlive(3500, second.Token)
 		}},
 		"a stray whose worker died waiting for its delete passes": {then: func(s *story) {
 			s.release(200, first)
 			s.stray()
 			s.add(1150, history.Event{Kind: history.Waiting, Start: ms(900)})
-			s.keepAlive(2900, second.Token)
+			s.keepAlive(3500, second.Token)
 		}},
 		"a stray that is renewed in a calm after a slow request": {broken: []Rule{Orphans}, then: func(s *story) {
 			s.release(200, first)
 			s.stray()
 			s.add(1150, history.Event{Kind: history.Waiting, Start: ms(900)})
 			s.trouble(900, 1200)
-			s.keepAlive(3300, second.Token)
+			s.keepAlive(3900, second.Token)
 		}},
 		"a stray that is renewed in trouble for over a TTL": {broken: []Rule{Orphans}, then: func(s *story) {
 			s.release(200, first)
 			s.stray()
-			s.trouble(900, 4000)
-			s.keepAlive(3900, second.Token)
+			s.trouble(900, 9600)
+			s.keepAlive(9500, second.Token)
 		}},
 		"a stray that cannot be deleted from under a lock passes": {then: func(s *story) {
 			s.strand()
@@ -362,7 +386,7 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 		"a stray that is renewed for a lock that came after its time": {broken: []Rule{Orphans}, then: func(s *story) {
 			s.strand()
 			s.release(200, first)
-			s.grantWith(3700, second, first.Token, history.Event{})
+			s.grantWith(3850, second, first.Token, history.Event{})
 			s.release(4000, second)
 		}},
 		"a record that is renewed after its release failed": {broken: []Rule{Orphans}, then: func(s *story) {
@@ -376,22 +400,22 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 		}},
 		"a Renew after a release failed passes": {then: func(s *story) {
 			s.call(200, 210, history.OpRelease, first, history.Unknown, none)
-			s.call(2290, 2310, history.OpRenew, first, history.Unknown, none)
-			s.keepAlive(2300, first.Token)
+			s.renewGrant(2290, first)
 		}},
 		"a record that nobody asked for": {broken: []Rule{Orphans}, then: func(s *story) { s.put(500, other, 20) }},
-		"a double that waits for the sweep passes": {doubles: true, then: func(s *story) {
+		"a double that waits for the sweep passes": {then: func(s *story) {
 			s.double()
-			s.keepAlive(8000, first.Token)
+			s.keepAlive(3400, first.Token)
 		}},
-		"a double that outlasts the sweep": {doubles: true, broken: []Rule{Orphans}, then: func(s *story) {
+		"a double that outlasts the sweep": {broken: []Rule{Orphans}, then: func(s *story) {
 			s.double()
-			s.keepAlive(9600, first.Token)
+			s.keepAlive(3600, first.Token)
 		}},
-		"an unknown outcome that waits for the sweep": {doubles: true, broken: []Rule{Orphans}, then: func(s *story) {
-			s.double()
-			s.add(110, history.Event{Kind: history.Attempt, Start: ms(100), Lease: 10, Grant: first, Outcome: history.Unknown})
-			s.keepAlive(8000, first.Token)
+		"an unknown outcome that waits for the sweep": {broken: []Rule{Orphans}, then: func(s *story) {
+			s.call(300, 900, history.OpTryAcquire, other, history.Unknown, none)
+			s.put(400, other, other.Token)
+			s.add(790, history.Event{Kind: history.Attempt, Start: ms(300), Lease: 20, Grant: other, Outcome: history.Unknown})
+			s.keepAlive(3000, other.Token)
 		}},
 		"a late copy of a grant that is renewed for its holder passes": {then: func(s *story) {
 			s.resurrect()
@@ -402,11 +426,11 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.resurrect()
 			s.promise(3500, 3510, first, 0)
 			s.believe(4250, 4300, first)
-			s.keepAlive(4300, first.Token)
+			s.keepAlive(4900, first.Token)
 		}},
 		"a late copy of a grant that is renewed for nobody": {broken: []Rule{Orphans}, then: func(s *story) {
 			s.resurrect()
-			s.keepAlive(2500, first.Token)
+			s.keepAlive(3000, first.Token)
 		}},
 		"a keepalive held up by a freeze passes": {then: func(s *story) {
 			s.add(4490, history.Event{Kind: history.Frozen, Start: ms(120), Detail: "w"})
@@ -416,6 +440,7 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.add(2120, history.Event{Kind: history.Frozen, Start: ms(120), Detail: "w"})
 			s.add(2130, history.Event{Kind: history.Frozen, Start: ms(115), Detail: "w"})
 			s.add(5400, history.Event{Kind: history.Trouble, Process: "w", Start: ms(2130)})
+			s.promise(4900, 4910, first, 1)
 			s.add(5500, history.Event{Kind: history.KeepAlive, Process: "w", Lease: int64(first.Token)})
 		}},
 		"a stray that has outlasted its note passes": {then: func(s *story) {
@@ -427,13 +452,37 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.release(200, first)
 			s.grantWith(300, other, first.Token, history.Event{})
 		}},
-		"a second lock on an exclusive lease": {broken: []Rule{Exclusive}, then: func(s *story) {
-			s.grantWith(300, other, first.Token, history.Event{Shared: true})
-			s.believe(400, 1900, first)
+		"a Detach passes": {then: func(s *story) {
+			detached := s.detach(12)
+			s.call(300, 310, history.OpRenew, first, history.Lost, none)
+			s.renewGrant(4000, detached)
+			s.release(4100, detached)
+			s.put(4200, other, 12)
+			s.call(4190, 4210, history.OpAcquire, other, history.OK, other)
 		}},
-		"a detached grant's lease that is used again": {broken: []Rule{Exclusive}, then: func(s *story) {
-			s.call(200, 210, history.OpDetach, first, history.OK, none)
+		"a Detach that keeps its token": {broken: []Rule{Linearizable, Tokens}, then: func(s *story) {
+			s.call(200, 210, history.OpDetach, first, history.OK, history.Grant{Name: "x", Holder: "a", Token: 9})
+		}},
+		"a detached grant that shares its lease": {broken: []Rule{Exclusive}, then: func(s *story) {
+			s.detach(12)
+			s.grantWith(300, other, 12, history.Event{})
+		}},
+		"a detached grant that is renewed unasked": {broken: []Rule{Orphans}, then: func(s *story) {
+			s.detach(12)
+			s.keepAlive(2300, 12)
+		}},
+		"a detached grant that a sweep deletes": {broken: []Rule{Removals}, then: func(s *story) { s.delete(300, s.detach(12)) }},
+		"a Renew that extends another lock": {broken: []Rule{Exclusive}, then: func(s *story) {
 			s.grantWith(300, other, first.Token, history.Event{})
+			s.renewGrant(400, first)
+		}},
+		"a Renew that tells the time left passes": {then: func(s *story) {
+			s.add(1110, history.Event{Kind: history.Left, Start: ms(1100), Lease: 10, TTL: ttl})
+			s.add(1120, history.Event{Kind: history.Extended, Grant: first, Until: ms(3100)})
+		}},
+		"a Renew that tells more than is left": {broken: []Rule{Beliefs}, then: func(s *story) {
+			s.add(1110, history.Event{Kind: history.Left, Start: ms(1100), Lease: 10, TTL: time.Second})
+			s.add(1120, history.Event{Kind: history.Extended, Grant: first, Until: ms(2900)})
 		}},
 		"a total that changes": {broken: []Rule{Bank}, then: func(s *story) {
 			s.add(200, history.Event{Kind: history.Transfer, Total: 5})
@@ -442,8 +491,8 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 		"half a DoAll":                 {broken: []Rule{Sets}, then: func(s *story) { s.set(history.OpDoAll, 20, 0) }},
 		"a DoAny with one name passes": {then: func(s *story) { s.set(history.OpDoAny, 0, 20) }},
 		"a DoAny with two names":       {broken: []Rule{Sets}, then: func(s *story) { s.set(history.OpDoAny, 20, 30) }},
-		"a DoAny whose copies land on a revived lease passes": {then: func(s *story) {
-			s.add(250, history.Event{Kind: history.LeaseEnd, Lease: 20, Revision: 19})
+		"a DoAny whose requests land late passes": {then: func(s *story) {
+			s.trouble(200, 210)
 			s.set(history.OpDoAny, 20, 30)
 		}},
 		"a Cmp that is true after the release": {broken: []Rule{Linearizable}, then: func(s *story) {
@@ -499,7 +548,7 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.grant(100, first)
 			tt.then(&s)
 			dir := t.TempDir()
-			r := s.check(Config{TTL: ttl, Timeout: time.Minute, PictureDir: dir, Doubles: tt.doubles})
+			r := s.check(Config{TTL: ttl, Timeout: time.Minute, PictureDir: dir})
 
 			var broken []Rule
 			for _, f := range r.Failures {
@@ -529,7 +578,7 @@ func TestLittleWorkIsNoPass(t *testing.T) {
 	got := fmt.Sprint(s.check(Config{TTL: ttl, MinUpdates: 2, Timeout: time.Minute}).Failures)
 	for _, want := range []string{
 		"1 updates were acknowledged", "no call of Renew", "renew itself", "no transaction", "no fault",
-		"was shared", "no transfer", "Observe showed", "no note", "no WithMaxWait", "no WithMinHold",
+		"was shared", "used again", "no transfer", "Observe showed", "no note", "no WithMaxWait", "no WithMinHold",
 	} {
 		if !strings.Contains(got, want) {
 			t.Errorf("%q is not among %s", want, got)
@@ -549,32 +598,14 @@ func TestCheckerTimeoutIsNoPass(t *testing.T) {
 	}
 }
 
-func TestFullQuotaGivesAStrayOneRenewalPeriodMore(t *testing.T) {
-	const noSpace = "etcdserver: mvcc: database space exceeded"
-	for _, tt := range []struct {
-		refusal string
-		renewed int
-		broken  bool
-	}{{noSpace, 5700, false}, {noSpace, 5900, true}, {"etcdserver: no leader", 5700, true}} {
-		var s story
-		s.stray()
-		s.add(320, history.Event{Kind: history.FailedTxn, Detail: tt.refusal})
-		s.keepAlive(tt.renewed, second.Token)
-		r := s.check(Config{TTL: 10 * time.Second, RenewEvery: 3 * time.Second})
-		if slices.ContainsFunc(r.Failures, func(f Failure) bool { return f.Rule == Orphans }) != tt.broken {
-			t.Errorf("%+v: got %v", tt, r.Failures)
-		}
-	}
-}
-
 func TestKeepAliveThatWasHeldUpCountsFromWhenItWasDue(t *testing.T) {
 	for _, tt := range []struct {
 		promised, renewed int
 		broken            bool
-	}{{3000, 5000, false}, {3300, 5000, true}, {3000, 8900, true}} {
+	}{{3600, 5000, false}, {3900, 5000, true}, {3600, 9500, true}} {
 		var s story
 		s.stray()
-		s.trouble(900, 9000)
+		s.trouble(900, 9600)
 		s.promise(tt.promised, tt.promised+10, second, 0)
 		s.keepAlive(tt.renewed, second.Token)
 		r := s.check(Config{TTL: ttl, RenewEvery: 600 * time.Millisecond})

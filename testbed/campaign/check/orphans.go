@@ -38,7 +38,7 @@ func checkOrphans(f *facts, r *Report) {
 		// A worker that reaches etcd deletes the record. One that does not lets the lease end, but not under the locks
 		// that it carries already.
 		calm, running, troubles := prompt, ttl+renewalGrace, f
-		if rec.grant == nil && !f.suspected(rec) { // Only the sweep after a renewal finds it.
+		if rec.grant == nil && rec.movedFrom == nil && !f.suspected(rec) { // Only the sweep after a renewal finds it.
 			calm, running, troubles = calm+renewEvery, running+renewEvery, f.withRenewals()
 		}
 		since := max(wanted, rec.put.to)

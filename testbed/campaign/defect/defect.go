@@ -53,7 +53,7 @@ func Common() []Defect {
 func All() []Defect { return slices.Sorted(maps.Keys(patches)) }
 
 func writeOverlay(ctx context.Context, dir string, edits []edit) (string, error) {
-	root, err := goCommand(ctx, "list", "-f", "{{.Dir}}", library)
+	root, err := goCommand(ctx, "list", "-m", "-f", "{{.Dir}}", library)
 	if err != nil {
 		return "", fmt.Errorf("finding the library, which takes testbed/ as the working folder: %w", err)
 	}

@@ -238,3 +238,34 @@ func TestSilentWatchIsCompactedWhenItResumes(t *testing.T) {
 		}
 	})
 }
+
+func TestSilentConnectionStaysSilentWhileANewOneWorks(t *testing.T) {
+	onBed(t, 1, func(t *testing.T, b bed) {
+		hangUp := b.link.Silence()
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		if _, err := b.leader.Get(ctx, "k"); !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("the old connection got %v; want no answer", err)
+		}
+		_, err := connect(t, b.link, 0).Get(t.Context(), "k")
+		must(t, err)
+		hangUp()
+		_, err = b.leader.Get(t.Context(), "k")
+		must(t, err)
+	})
+}
+
+func TestDivertedEndpointAnswersAsAClusterOfOne(t *testing.T) {
+	onBed(t, 1, func(t *testing.T, b bed) {
+		b.Divert(1, start(t, model.Config{Stray: true}))
+		list, err := b.follower.MemberList(t.Context())
+		if err != nil || len(list.Members) != 1 || list.Header.ClusterId == model.ClusterID {
+			t.Errorf("the stray said %v, %v", list, err)
+		}
+		b.Divert(1, nil)
+		list, err = b.follower.MemberList(t.Context())
+		if err != nil || len(list.Members) != model.Members || list.Header.ClusterId != model.ClusterID {
+			t.Errorf("the member said %v, %v", list, err)
+		}
+	})
+}
