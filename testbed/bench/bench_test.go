@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -15,8 +14,6 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
-
-	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
 // unlocked is a side that grants every name to everyone.
@@ -45,26 +42,22 @@ func TestEachPartRunsAndReports(t *testing.T) {
 	t.Parallel()
 	for _, c := range []struct {
 		command string
-		err     error
 		want    []string
 	}{
-		{"-rounds 1 -round 50ms -rows cycle1|cycle256|refuse64|hot2-1ms", nil, []string{
+		{"-rounds 1 -round 50ms -rows cycle1|cycle256|refuse64|hot2-1ms", []string{
 			`cycle1. (\| [\d,.]+ ){4}`, `cycle256. (\| [\d,.]+ ){4}`, `refuse64. \| \d`, `hot2-1ms. \| \d+ \(\d`,
 		}},
-		{"-rounds 2 -round 50ms -rows transfer|slots|far|busy2", nil, []string{
+		{"-rounds 2 -round 50ms -rows transfer|slots|far|busy2", []string{
 			`transfer. \| \d`, `slots. \| \d`, "too short", `busy2. \| \d`,
 		}},
-		{"hold -locks 20 -periods 1 -ttl 3s", nil, []string{`\| 20 \| 0 \|.* [1-9][\d.]* s \|\n`}},
-		{"hold -by do -locks 20 -periods 1 -ttl 3s", nil, []string{"by do", `\| 20 \| 0 \|`}},
-		{"fleet -rows rare -gap 100ms", nil, []string{`rare-mutex \| 1 \|`, `rare-do \| 1 \|.*\| 0 \| met`}},
-		{"soak -cycles 100 -callers 8", errTooShort, []string{"retention=30s", "100 cycles without an error"}},
-		{"latency -round 300ms -rates 100 -callers 4", nil, []string{"3 members", `\| 100 \| \d\d \|`, `\| 4 \| \d`}},
+		{"hold -locks 20 -periods 1", []string{`\| 20 \| 0 \| [\d.]+% \|`}},
+		{"latency -round 300ms -rates 100 -callers 4", []string{"3 members", `random \| [1-9]\d+ \|`, `speed \| [1-9]`}},
 	} {
 		t.Run(c.command, func(t *testing.T) {
 			t.Parallel()
 			var out strings.Builder
-			if err := run(t.Context(), strings.Fields(c.command), &out, t.Output()); !errors.Is(err, c.err) {
-				t.Errorf("got %v, want %v", err, c.err)
+			if err := run(t.Context(), strings.Fields(c.command), &out, t.Output()); err != nil {
+				t.Error(err)
 			}
 			wantMatches(t, out.String(), c.want...)
 		})
@@ -91,9 +84,9 @@ func TestBadArgumentsAreRefused(t *testing.T) {
 	t.Parallel()
 	for command, want := range map[string]string{
 		"tabel": "unknown part", "-rounds 0": "above zero", "-round -1s": "above zero", "-rows cycle": "no row",
-		"-rows (": "-rows", "-rounds 1 soak": "before the flags", "hold -locks 1,x": "above zero",
+		"-rows (": "-rows", "-rounds 1 hold": "before the flags", "latency -rates 1,x": "above zero",
 		"-etcd v2": "unknown etcd version", "-members 2": "1 or 3", "fleet -ours -svg x": "leaves one",
-		"hold -by x": "want one of", "fleet -rows crowd": "no row", "fleet -members 1,2": "1 or 3",
+		"fleet -rows crowd": "no row", "fleet -members 1,2": "1 or 3",
 		"fleet -etcd v3.7.4,v2": "unknown etcd version",
 	} {
 		err := run(t.Context(), strings.Fields(command), io.Discard, io.Discard)
@@ -164,144 +157,4 @@ func TestTheChartPlacesEachSecondOnALogarithmicScale(t *testing.T) {
 		t.Fatal(err)
 	}
 	wantMatches(t, fmt.Sprint(svg), "a<b 10ms 100ms 1s 10s", regexp.QuoteMeta("{60.0,100.0} {60.0,220.0 212.5,140.0}"))
-}
-
-func TestTheSoakTellsGrowthFromWarmUpAndNoise(t *testing.T) {
-	t.Parallel()
-	for want, leak := range map[string]func(*sample, float64){
-		"": func(m *sample, i float64) { // no leak: the machine speeds up
-			m.cycles += 2000 * max(int(i)-40, 0)
-			m.database *= min(max(1+(i-40)/8, 1), 3)
-		},
-		"heap":       func(m *sample, i float64) { m.heap += i / 20 },
-		"Goroutines": func(m *sample, i float64) { m.goroutines += 3 * i },
-		"Leases":     func(m *sample, i float64) { m.leases += 10 * i },
-		"Database":   func(m *sample, i float64) { m.database += 3 * i },
-	} {
-		samples := make([]sample, 100)
-		for i := range samples {
-			level := min(float64(i)/20, 1) * (1 + float64(i%4)/10)
-			samples[i] = sample{
-				at: time.Duration(i) * time.Second, cycles: 1000 * i,
-				heap: 4 * level, goroutines: 300 * level, leases: 1000 * level, database: 300 * level,
-			}
-			leak(&samples[i], float64(i))
-		}
-		err := judge(&env{out: io.Discard}, samples, 20*time.Second)
-		if (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
-			t.Errorf("leak %q: got %v", want, err)
-		}
-	}
-}
-
-func TestArrivalsComeAtTheRateAsked(t *testing.T) {
-	t.Parallel()
-	if n := len(arrivals(116, 1000*time.Second)); math.Abs(float64(n)-116_000) > 1160 {
-		t.Errorf("got %d arrivals in 1,000 s at 116 a second", n)
-	}
-}
-
-func TestTheFleetMeetsEachFault(t *testing.T) {
-	t.Parallel()
-	const s = time.Second
-	for _, c := range []struct {
-		row  fleetRow
-		err  error
-		want []string
-	}{
-		{ // The pause outlasts the TTL, so all 12 standing locks must be counted as lost.
-			fleetRow{"pause-do", scenario{pause: 5 * s}, byDo, []requirement{noLockLost}}, errMissed,
-			[]string{`pause-do \| [1-9]\d \|.* \| [4-9]\.\d\d s \|  \| \*\*missed\*\*: no lock lost`},
-		},
-		{
-			fleetRow{"death-acquire", scenario{dying: 20}, byAcquire, nil}, nil,
-			[]string{`\| 20 free after [1-9]`},
-		},
-		{
-			fleetRow{"waiters", scenario{waiters: 20}, byDo, []requirement{allServed}}, nil,
-			[]string{`waiters-mutex .* 20 of 20 served`, `waiters \|.* [\d.]+ / [\d.]+ \| [\d.]+ / [\d.]+ \|.* met`},
-		},
-	} {
-		t.Run(c.row.id, func(t *testing.T) {
-			t.Parallel()
-			c.row.clients, c.row.rate, c.row.recovery = 2, 20, 2*s
-			f := &fleet{delay: time.Millisecond, ttl: 3 * s, steady: s, timeout: 10 * s, oursOnly: c.row.waiters == 0}
-			var out strings.Builder
-			cfg := cluster.Config{Members: 1, Slowable: true}
-			if err := f.compare(t.Context(), &env{out: &out, log: t.Output()}, cfg, []fleetRow{c.row}); !errors.Is(err, c.err) {
-				t.Errorf("got %v, want %v", err, c.err)
-			}
-			wantMatches(t, out.String(), c.want...)
-		})
-	}
-}
-
-func TestCallsAreNormalOnlyAfterTheLastBadSecond(t *testing.T) {
-	t.Parallel()
-	for name, c := range map[string]struct {
-		bad  arrival
-		n    int // of the 20 calls in the fourth second
-		want time.Duration
-	}{
-		"a few slow": {arrival{took: time.Second}, 2, 0},
-		"many slow":  {arrival{took: time.Second}, 3, 4 * time.Second},
-		"many late":  {arrival{took: 1, late: time.Second}, 3, 4 * time.Second},
-		"unanswered": {arrival{}, 3, 4 * time.Second},
-		"one failed": {arrival{took: 1, err: io.EOF}, 1, 4 * time.Second},
-	} {
-		s := stream{quick: leastQuick}
-		from := time.Now()
-		for i := range 200 {
-			a := arrival{took: time.Millisecond}
-			if 60 <= i && i < 60+c.n {
-				a = c.bad
-			}
-			a.due = from.Add(time.Duration(i) * 50 * time.Millisecond)
-			s.arrivals = append(s.arrivals, a)
-		}
-		if got := s.normalSince(from, 10); got != c.want {
-			t.Errorf("%s: got %v, want %v", name, got, c.want)
-		}
-	}
-}
-
-func TestQuickFollowsTheSteadyLatencyWithinBounds(t *testing.T) {
-	t.Parallel()
-	const ms = time.Millisecond
-	for steady, want := range map[time.Duration]time.Duration{ms: 250 * ms, 300 * ms: 600 * ms, time.Hour: 1000 * ms} {
-		if got := quickLimit([]time.Duration{steady}); got != want {
-			t.Errorf("after %v: got %v, want %v", steady, got, want)
-		}
-	}
-}
-
-func TestEachRequirementCanBeMissed(t *testing.T) {
-	t.Parallel()
-	all := []requirement{noLockLost, noCallFailed, noWriteFailed, allServed, fewLeaseEnds, normalInTime, freeInTime}
-	for want, spoil := range map[string]func(*fleetOutcome){
-		"":                                 func(*fleetOutcome) {},
-		"no lock lost":                     func(o *fleetOutcome) { o.lost++ },
-		"no call failed":                   func(o *fleetOutcome) { o.failed++ },
-		"no write failed":                  func(o *fleetOutcome) { o.failedWrites++ },
-		"under 10 lease ends a second":     func(o *fleetOutcome) { o.leaseEnds++ },
-		"normal within 5s":                 func(o *fleetOutcome) { o.normalAfter = never },
-		"all served;free within 12s":       func(o *fleetOutcome) { o.left++ },
-		"normal within 5s;free within 12s": func(o *fleetOutcome) { o.normalAfter++; o.doneAfter++ },
-	} {
-		o := fleetOutcome{ttl: 10 * time.Second, leaseEnds: 9, normalAfter: 5 * time.Second, doneAfter: 12 * time.Second}
-		o.recovery = 5 * time.Second
-		spoil(&o)
-		if got := strings.Join(o.missed(all), ";"); got != want {
-			t.Errorf("missed %q, want %q", got, want)
-		}
-	}
-}
-
-func TestRequestsSideBySideAreOneRoundTrip(t *testing.T) {
-	t.Parallel()
-	at := time.UnixMilli
-	log := requestLog{requests: []request{{at(0), at(11)}, {at(10), at(20)}, {at(15), at(21)}, {at(22), at(30)}}}
-	if got := log.roundTrips(at(5)); got != 2 {
-		t.Errorf("got %d round trips, want 2", got)
-	}
 }

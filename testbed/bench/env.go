@@ -34,17 +34,14 @@ type env struct {
 }
 
 // start starts etcd, and opens the report with what a reader needs to repeat it.
-func (e *env) start(ctx context.Context, flags ...string) (err error) {
-	cfg := cluster.Config{Version: cluster.Version(e.version), Members: e.members, Flags: flags}
+func (e *env) start(ctx context.Context) (err error) {
+	cfg := cluster.Config{Version: cluster.Version(e.version), Members: e.members}
 	if e.cluster, err = cluster.Start(ctx, cfg); err != nil {
 		return err
 	}
 	e.introduce()
 	e.printf("- etcd %s: %s on loopback, fsync on. Client %s, %s.\n",
 		e.version, plural(e.members, "member"), version.Version, runtime.Version())
-	if len(flags) > 0 {
-		e.printf("- etcd's flags: `%s`.\n", strings.Join(flags, " "))
-	}
 	return nil
 }
 

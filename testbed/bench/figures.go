@@ -92,3 +92,7 @@ func verdict(met bool) string {
 	}
 	return "**missed**"
 }
+
+func outOf(n, all int) string { return whole(n) + " of " + whole(all) }
+
+func seconds(d time.Duration) string { return fixed(d.Seconds(), 1) + " s" }

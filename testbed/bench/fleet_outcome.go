@@ -5,13 +5,20 @@ import (
 	"time"
 )
 
-// never stands for a time that had not come when the trial ended.
-const never = time.Duration(-1)
+const (
+	// never stands for a time that had not come when the trial ended.
+	never = time.Duration(-1)
+
+	maxLeaseEnds = 10 // a second, without a fault
+	slowWrite    = time.Second
+	waitFactor   = 3 // how many times Mutex's worst wait ours may be
+)
 
 // A fleetOutcome is what happened in one trial.
 type fleetOutcome struct {
-	scenario
-	ttl time.Duration
+	*scenario
+	ttl      time.Duration
+	baseline *fleetOutcome // Mutex's, if it ran
 
 	lost                 int // of callers, bystanders and the fault's own holder
 	calls, failed        int
@@ -21,10 +28,15 @@ type fleetOutcome struct {
 	latencies            []time.Duration // before the fault
 	quick                time.Duration   // see quickLimit
 	normalAfter          time.Duration   // since the fault
-	doneAfter            time.Duration   // until the dead process's last record went, or the last waiter was served
-	left                 int             // records that stayed, or waiters that were not served
 	deciles              []time.Duration // the ninth of each second, after the warm-up
 	timeline             string
+
+	// Each fault sets some of these.
+	left               int // records that stayed, or calls of the fault that did not get their answer
+	freeAfter          time.Duration
+	leasesMade         int
+	worstWait, contest time.Duration
+	note               string
 }
 
 // A requirement says what it asks for, and whether an outcome meets that.
@@ -33,7 +45,12 @@ type requirement func(fleetOutcome) (text string, met bool)
 func noLockLost(o fleetOutcome) (string, bool)    { return "no lock lost", o.lost == 0 }
 func noCallFailed(o fleetOutcome) (string, bool)  { return "no call failed", o.failed == 0 }
 func noWriteFailed(o fleetOutcome) (string, bool) { return "no write failed", o.failedWrites == 0 }
-func allServed(o fleetOutcome) (string, bool)     { return "all served", o.left == 0 }
+func noLeaseMade(o fleetOutcome) (string, bool)   { return "no lease made", o.leasesMade == 0 }
+func noneLeft(o fleetOutcome) (string, bool)      { return "none left", o.left == 0 }
+
+func noSlowWrite(o fleetOutcome) (string, bool) {
+	return fmt.Sprint("every write under ", slowWrite), o.worstWrite < slowWrite
+}
 
 func fewLeaseEnds(o fleetOutcome) (string, bool) {
 	return fmt.Sprintf("under %d lease ends a second", maxLeaseEnds), o.leaseEnds < maxLeaseEnds
@@ -44,8 +61,14 @@ func normalInTime(o fleetOutcome) (string, bool) {
 }
 
 func freeInTime(o fleetOutcome) (string, bool) {
-	limit := o.ttl + expirySlack
-	return fmt.Sprint("free within ", limit), o.left == 0 && o.doneAfter <= limit
+	limit := o.ttl + time.Second
+	return fmt.Sprint("free within ", limit), o.left == 0 && o.freeAfter <= limit
+}
+
+// fairTurns also wants the wait to be shorter than the contest, whose end ends any wait.
+func fairTurns(o fleetOutcome) (string, bool) {
+	limit := min(waitFactor*o.baseline.worstWait, o.contest)
+	return "a turn within " + seconds(limit), o.worstWait < limit
 }
 
 func (o fleetOutcome) missed(requirements []requirement) (missed []string) {
@@ -57,36 +80,26 @@ func (o fleetOutcome) missed(requirements []requirement) (missed []string) {
 	return missed
 }
 
-func (o fleetOutcome) cells(baseline fleetOutcome) []string {
-	var normal, ratios, note string
-	if o.normalAfter == never {
-		normal = "never"
-	} else if !o.faultless() {
-		normal = whole(o.normalAfter.Seconds()) + " s"
-	}
-	if !o.faultless() && o.quick > leastQuick {
-		normal += " (" + whole(1000*o.quick.Seconds()) + " ms)"
-	}
-	if len(baseline.latencies) > 0 {
-		ratio := func(q float64) string {
-			return fixed(float64(quantile(o.latencies, q))/float64(quantile(baseline.latencies, q)), 2)
-		}
-		ratios = ratio(0.5) + " / " + ratio(0.99)
-	}
-	switch {
-	case o.dying > 0 && o.left > 0:
-		note = outOf(o.left, o.dying) + " not free after " + seconds(o.doneAfter)
-	case o.dying > 0:
-		note = whole(o.dying) + " free after " + seconds(o.doneAfter)
-	case o.waiters > 0:
-		note = outOf(o.waiters-o.left, o.waiters) + " served in " + seconds(o.doneAfter)
-	}
-	return []string{
-		whole(o.lost), outOf(o.failed, o.calls), fixed(o.leaseEnds, 1), normal, medianAndP99(o.latencies), ratios,
-		outOf(o.failedWrites, o.writes), fixed(o.worstWrite.Seconds(), 2) + " s", note,
-	}
+// fleetColumns are the row's name, an outcome's cells, and the verdict.
+var fleetColumns = []string{
+	"Row", "Locks lost", "Calls failed", "Lease ends /s", "Normal after", "Median / p99, ms", "Worst write", "Note", "Result",
 }
 
-func outOf(n, all int) string { return whole(n) + " of " + whole(all) }
-
-func seconds(d time.Duration) string { return fixed(d.Seconds(), 1) + " s" }
+func (o fleetOutcome) cells() []string {
+	var normal string
+	switch {
+	case o.fault == nil:
+	case o.normalAfter == never:
+		normal = "never"
+	default:
+		normal = whole(o.normalAfter.Seconds()) + " s"
+	}
+	if o.fault != nil && o.quick > leastQuick {
+		normal += " (" + whole(1000*o.quick.Seconds()) + " ms)"
+	}
+	write := fixed(o.worstWrite.Seconds(), 2) + " s"
+	if o.failedWrites > 0 {
+		write += "; " + outOf(o.failedWrites, o.writes) + " failed"
+	}
+	return []string{whole(o.lost), outOf(o.failed, o.calls), fixed(o.leaseEnds, 1), normal, medianAndP99(o.latencies), write, o.note}
+}

@@ -1,8 +1,7 @@
 // Bench measures etcdlock against real etcd processes, which it starts on loopback, and prints Markdown.
 //
 //	go run ./bench [table] [flags]   rates and waits beside etcd's concurrency.Mutex, and the goals
-//	go run ./bench hold [flags]      what holding many locks costs, and how soon they are free after a kill
-//	go run ./bench soak [flags]      whether anything grows over a day's load
+//	go run ./bench hold [flags]      what holding many locks costs
 //	go run ./bench latency [flags]   latency at a given load, and the ceiling, on three members
 //	go run ./bench fleet [flags]     whether many Clients, a slow disk and faults leave etcd standing
 //
@@ -17,8 +16,10 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"regexp"
 	"runtime"
 	"runtime/pprof"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -58,19 +59,19 @@ func run(ctx context.Context, args []string, out, log io.Writer) error {
 		name, args = args[0], args[1:]
 	}
 	p, ok := map[string]part{
-		"table": &table{}, "hold": &hold{}, "soak": &soak{}, "latency": &latency{}, "fleet": &fleet{},
+		"table": &table{}, "hold": &hold{}, "latency": &latency{}, "fleet": &fleet{},
 	}[name]
 	if !ok {
-		return fmt.Errorf("unknown part %q: want table, hold, soak, latency or fleet", name)
+		return fmt.Errorf("unknown part %q: want table, hold, latency or fleet", name)
 	}
-	fs := flag.NewFlagSet("bench [table|hold|soak|latency|fleet]; for "+name, flag.ContinueOnError)
+	fs := flag.NewFlagSet("bench [table|hold|latency|fleet]; for "+name, flag.ContinueOnError)
 	fs.SetOutput(log)
 	p.flags(fs, &e.settings)
 	if fs.Lookup("etcd") == nil { // fleet takes lists
 		fs.StringVar(&e.version, "etcd", string(cluster.V37), fmt.Sprint("etcd `version`, one of ", cluster.Versions()))
 		fs.IntVar(&e.members, "members", e.members, "etcd members, 1 or 3")
 	}
-	fs.StringVar(&e.profile, "profile", "", "write the client's profiles to `name`.cpu and name.allocs (hold and fleet add the row)")
+	fs.StringVar(&e.profile, "profile", "", "write the client's profiles to `name`.cpu and name.allocs (fleet adds the row)")
 	if err := fs.Parse(args); err != nil {
 		return err
 	}
@@ -100,6 +101,19 @@ func checkPositive(fs *flag.FlagSet) (err error) {
 		}
 	})
 	return err
+}
+
+// matching returns the rows whose whole names match the value of -rows.
+func matching[R any](pattern string, all []R, id func(R) string) ([]R, error) {
+	wanted, err := regexp.Compile("^(" + pattern + ")$")
+	if err != nil {
+		return nil, fmt.Errorf("-rows: %w", err)
+	}
+	rows := slices.DeleteFunc(all, func(r R) bool { return !wanted.MatchString(id(r)) })
+	if len(rows) == 0 {
+		return nil, fmt.Errorf("-rows %q matches no row: -h lists them", pattern)
+	}
+	return rows, nil
 }
 
 // counts is a flag that holds a list such as 64,256.

@@ -4,8 +4,6 @@ import (
 	"context"
 	"flag"
 	"fmt"
-	"regexp"
-	"slices"
 	"strings"
 	"time"
 )
@@ -27,13 +25,9 @@ func (t *table) flags(fs *flag.FlagSet, _ *settings) {
 }
 
 func (t *table) run(ctx context.Context, e *env) error {
-	wanted, err := regexp.Compile("^(" + t.rows + ")$")
+	rows, err := matching(t.rows, allRows(), func(r row) string { return r.id })
 	if err != nil {
-		return fmt.Errorf("-rows: %w", err)
-	}
-	rows := slices.DeleteFunc(allRows(), func(r row) bool { return !wanted.MatchString(r.id) })
-	if len(rows) == 0 {
-		return fmt.Errorf("-rows %q matches no row: -h lists them", t.rows)
+		return err
 	}
 	if err := e.start(ctx); err != nil {
 		return err

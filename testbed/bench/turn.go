@@ -24,7 +24,7 @@ type turn struct {
 
 	timing, over atomic.Bool // the window
 	handovers    atomic.Int64
-	occupied     sync.Map // by name
+	occupancy
 
 	mu    sync.Mutex
 	waits []time.Duration
@@ -144,13 +144,16 @@ func (t *turn) dial(cfg clientv3.Config) (*client, error) {
 
 var errTwoHolders = errors.New("two holders at once")
 
+// An occupancy is the names under which callers are at work.
+type occupancy struct{ names sync.Map }
+
 // occupy is the work under a lock. It takes d, and fails if any other caller is at work on one of the names.
-func (t *turn) occupy(d time.Duration, names ...string) error {
+func (o *occupancy) occupy(d time.Duration, names ...string) error {
 	for _, name := range names {
-		if _, taken := t.occupied.LoadOrStore(name, true); taken {
+		if _, taken := o.names.LoadOrStore(name, true); taken {
 			return fmt.Errorf("%s: %w", name, errTwoHolders)
 		}
-		defer t.occupied.Delete(name)
+		defer o.names.Delete(name)
 	}
 	time.Sleep(d)
 	return nil

@@ -1,13 +1,17 @@
 package main
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"sync"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
 	"golang.org/x/sync/semaphore"
@@ -24,20 +28,19 @@ const (
 	byMutex   way = "mutex" // on one session
 )
 
-func (w *way) String() string { return string(*w) }
+const (
+	defaultTTL   = 10 * time.Second // the library's
+	manyPrefix   = "many/"          // of takeMany's names
+	setUpCallers = 64
+)
 
-func (w *way) Set(name string) error {
-	ways := []way{byAcquire, byDo, byMutex}
-	if *w = way(name); !slices.Contains(ways, *w) {
-		return fmt.Errorf("want one of %v", ways)
-	}
-	return nil
-}
+func ttlOf(cfg etcdlock.Config) time.Duration { return cmp.Or(cfg.TTL, defaultTTL) }
 
 // A held lock, whichever way it was taken. A loss matches etcdlock.ErrLost.
 type held struct {
 	err     func() error
 	release step
+	lock    *etcdlock.Lock // if it was taken by Acquire
 }
 
 // A node stands for one process: it has a connection of its own, and on it one Client or one session.
@@ -46,19 +49,20 @@ type node struct {
 	way   way
 	cfg   etcdlock.Config
 	locks *etcdlock.Client // nil for Mutex
+	calls sync.WaitGroup   // of the fleet's load
 
 	sessionMu *semaphore.Weighted
 	session   *concurrency.Session
 }
 
-// newNode returns once it is connected. Of cfg, Mutex uses Prefix and TTL.
+// newNode returns once it is connected. Of cfg, Mutex uses the TTL.
 func newNode(ctx context.Context, conn clientv3.Config, w way, cfg etcdlock.Config) (*node, error) {
 	etcd, err := clientv3.New(conn)
 	if err != nil {
 		return nil, err
 	}
 	n := &node{etcd: etcd, way: w, cfg: cfg, sessionMu: semaphore.NewWeighted(1)}
-	if _, err = etcd.Get(ctx, cfg.Prefix); err == nil && w != byMutex {
+	if _, err = etcd.Get(ctx, "/"); err == nil && w != byMutex {
 		n.locks, err = etcdlock.New(etcd, cfg)
 	}
 	if err != nil {
@@ -76,29 +80,52 @@ func (n *node) close() {
 	}
 }
 
-// take waits for a lock. ctx should last for as long as the lock is held.
-func (n *node) take(ctx context.Context, name string) (held, error) {
+// exit closes the node as a program that ends in good order would.
+func (n *node) exit() {
+	if n.locks != nil {
+		n.locks.Close()
+	}
+	n.etcd.Close()
+}
+
+// take waits for a lock. ctx should last for as long as the lock is held. Mutex ignores the options.
+func (n *node) take(ctx context.Context, name string, opts ...etcdlock.Option) (held, error) {
 	switch n.way {
 	case byDo:
-		return n.takeByDo(ctx, name)
+		return n.takeByDo(ctx, name, opts)
 	case byMutex:
 		return n.takeMutex(ctx, name)
 	}
-	l, err := n.locks.Acquire(ctx, name)
+	l, err := n.locks.Acquire(ctx, name, opts...)
 	if err != nil {
 		return held{}, err
 	}
-	return held{l.Err, l.Release}, nil
+	return held{l.Err, l.Release, l}, nil
 }
 
-func (n *node) takeByDo(ctx context.Context, name string) (held, error) {
+// takeDetached takes a lock and detaches it. Only the release of such a grant can show that it was lost.
+func (n *node) takeDetached(ctx context.Context, name string, opts ...etcdlock.Option) (held, error) {
+	l, err := n.locks.Acquire(ctx, name, opts...)
+	if err != nil {
+		return held{}, err
+	}
+	if _, err := l.Detach(); err != nil {
+		return held{}, errors.Join(err, l.Release(ctx))
+	}
+	return held{
+		err:     func() error { return nil },
+		release: func(ctx context.Context) error { return n.locks.Release(ctx, l.Grant()) },
+	}, nil
+}
+
+func (n *node) takeByDo(ctx context.Context, name string, opts []etcdlock.Option) (held, error) {
 	granted, finish, done := make(chan context.Context), make(chan struct{}), make(chan error, 1)
 	go func() {
 		done <- n.locks.Do(ctx, name, func(ctx context.Context, _ etcdlock.Token) error {
 			granted <- ctx
 			<-finish
 			return nil
-		})
+		}, opts...)
 	}()
 	select {
 	case err := <-done:
@@ -116,8 +143,8 @@ func (n *node) takeMutex(ctx context.Context, name string) (held, error) {
 	if err != nil {
 		return held{}, err
 	}
-	m := concurrency.NewMutex(session, n.cfg.Prefix+"/"+name)
-	return held{func() error { return sessionErr(session) }, m.Unlock}, m.Lock(ctx)
+	m := concurrency.NewMutex(session, "/mutex/"+name)
+	return held{err: func() error { return sessionErr(session) }, release: m.Unlock}, m.Lock(ctx)
 }
 
 // liveSession replaces a session that has ended, as a real user of Mutex must.
@@ -129,7 +156,7 @@ func (n *node) liveSession(ctx context.Context) (*concurrency.Session, error) {
 	if n.session != nil && sessionErr(n.session) == nil {
 		return n.session, nil
 	}
-	lease, err := n.etcd.Grant(ctx, int64(n.cfg.TTL/time.Second))
+	lease, err := n.etcd.Grant(ctx, int64(ttlOf(n.cfg)/time.Second))
 	if err != nil {
 		return nil, err
 	}
@@ -146,11 +173,11 @@ func sessionErr(session *concurrency.Session) error {
 	}
 }
 
-// takeMany takes the first count of lockName. After an error it returns those that it took.
-func (n *node) takeMany(ctx context.Context, count int) ([]held, error) {
+// takeMany takes count locks, with a number of callers. After an error it returns those that it took.
+func (n *node) takeMany(ctx context.Context, callers, count int) ([]held, error) {
 	locks := make([]held, count)
-	err := inParallel(ctx, 64, count, func(_ context.Context, i int) error {
-		l, err := n.take(ctx, lockName(i))
+	err := inParallel(ctx, callers, count, func(_ context.Context, i int) error {
+		l, err := n.take(ctx, manyPrefix+strconv.Itoa(i))
 		if err == nil {
 			locks[i] = l
 		}
@@ -158,6 +185,9 @@ func (n *node) takeMany(ctx context.Context, count int) ([]held, error) {
 	})
 	return slices.DeleteFunc(locks, func(l held) bool { return l.release == nil }), err
 }
+
+// isOneOfMany reports whether a key is the record of one of takeMany's locks.
+func isOneOfMany(kv *mvccpb.KeyValue) bool { return bytes.Contains(kv.Key, []byte("/"+manyPrefix)) }
 
 // end releases the lock, and returns its loss, or else the release's error.
 func (l held) end(ctx context.Context) error { return errors.Join(l.err(), l.release(ctx)) }
