@@ -472,9 +472,11 @@ func TestBurstOfWritesKeepsToItsSlotsWhileEtcdIsSlowForEveryone(t *testing.T) {
 		for query := range 20 {
 			f.call(query, never)
 		}
-		if time.Sleep(3 * time.Second); len(f.sent()) != 4 {
-			t.Errorf("sent %v", f.sent())
+		time.Sleep(3 * time.Second)
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		if len(f.attempts) != 4 {
+			t.Errorf("sent %v", f.attempts)
 		}
-		f.callers.Wait()
 	})
 }
