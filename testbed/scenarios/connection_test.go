@@ -31,8 +31,7 @@ func TestConnectReplacesASilentConnectionForNewLocks(t *testing.T) {
 	})
 }
 
-// A waiter has only the connection that Connect set up. A holder also dials for its renewals, and more often, since it
-// has to find etcd before its deadline.
+// A waiter has only the connection that Connect set up. A holder also dials for its renewals, 80 times in a TTL.
 func TestRefusingEndpointIsDialledAtABoundedRate(t *testing.T) {
 	on(t, newestServer, cluster.Config{Members: 1}, func(b *bed) {
 		var holderWire, waiterWire wire
@@ -58,7 +57,7 @@ func TestRefusingEndpointIsDialledAtABoundedRate(t *testing.T) {
 			}
 		}
 		wantDials("a waiter", &waiterWire, 800*time.Millisecond) // The jitter is a fifth.
-		wantDials("a holder", &holderWire, 100*time.Millisecond)
+		wantDials("a holder", &holderWire, 300*time.Millisecond) // Its two ways to etcd add up.
 		b.restartAll()
 		b.must(<-waited)
 		b.release(held)
