@@ -124,7 +124,7 @@ func TestAcquireTimeoutAfterTheGrantKeepsTheLock(t *testing.T) {
 
 func TestCancelledAcquireLeavesNoOrphan(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: time.Second}) // A grant can land after the first sweep.
 	ctx, cancel := context.WithCancel(t.Context())
 	returned := make(chan struct{})
 	r.afterNextWrite(func() { cancel(); <-returned })

@@ -209,6 +209,8 @@ func TestClosedClientLeavesNoDialledConnectionOrGoroutine(t *testing.T) {
 	before := goleak.IgnoreCurrent()
 	lock := r.lock("x")
 	noError(t, r.Verify(t.Context()))
+	// The etcd client keeps the stream of a watch whose creation is never answered.
+	eventually(t, "the lock's watch, and the one that keeps the stream open", func() bool { return r.sent("watching") == 2 })
 	resume := d.silence()
 	awaitRenewalOf(t, lock)
 	noError(t, r.Close())

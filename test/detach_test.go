@@ -351,8 +351,9 @@ func TestLocksOfADeadProcessGoThoughOneOfThemIsRenewedElsewhere(t *testing.T) {
 	eventually(t, "the others to go", func() bool {
 		_, err := other.Renew(t.Context(), detached)
 		noError(t, err)
-		if _, err := other.Renew(t.Context(), locks[1].Grant()); err != nil {
-			isError(t, err, etcdlock.ErrLost)
+		if _, err := other.Renew(t.Context(), locks[1].Grant()); err != nil && !errors.Is(err, etcdlock.ErrLost) {
+			isError(t, err, etcdlock.ErrUnavailable)
+			mentions(t, err, "carries other locks")
 		}
 		<-time.After(often) // The pace of the renewals.
 		return len(r.stored()) == 1
