@@ -32,16 +32,16 @@ type head struct {
 	wake    chan struct{}
 
 	mu      sync.Mutex
-	changed map[int]bool // the names, by index, that the watch has told of since they were read
+	changed map[int]bool // the names, by index, that the watch has told of since they were read; true if freed
 }
 
 // lead asks for the lock until it is granted. If waiting ends first, it returns neither a lock nor an error.
 func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 	c, req := h.client, h.req
 	defer h.leave()
-	readFirst := !req.anyOne && !h.awaitLocalRelease(waiting)
+	readFirst := !req.anyOne && !h.awaitLocalRelease(waiting) || h.queue.Contended()
 	var changed []int
-	for failures := 0; waiting.Err() == nil; readFirst = true {
+	for failures := 0; waiting.Err() == nil; {
 		sent := time.Now()
 		request, cancel := req.bound(ctx)
 		h.queue.Asking()
@@ -55,17 +55,21 @@ func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 			return lock, nil
 		case err == nil: // The callers behind this one now wait for it as they would for any rival.
 			h.queue.Answered(c.heldError(lock.Grant()), req.revision, took)
+			if h.hints != nil {
+				h.queue.Contend()
+			}
 			return lock, nil
 		case stillWaiting(err):
 			h.queue.Answered(err, req.revision, took)
 			if h.takeHints(waiting) {
 				h.queue.Answered(err, 0, 0)
 			}
-			failures, changed = 0, h.awaitChance(waiting)
+			failures = 0
+			readFirst, changed = h.awaitChance(waiting)
 			continue
 		case errors.Is(err, rpctypes.ErrTooManyOps) && !req.noHints:
 			req.wait.Forget(c.targetOf(req, 0, len(req.names)).hints()...)
-			req.noHints, h.unknown = true, true
+			req.noHints, h.unknown, readFirst = true, true, true
 			continue
 		case !errors.Is(err, ErrUnavailable):
 			h.queue.Answered(nil, 0, 0)
@@ -77,7 +81,7 @@ func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 		}
 		h.queue.Answered(err, 0, 0)
 		task.Sleep(waiting, task.Jitter(min(100*time.Millisecond<<min(failures, 3), 600*time.Millisecond)))
-		failures, changed = failures+1, nil
+		failures, readFirst, changed = failures+1, true, nil
 	}
 	return nil, nil
 }
@@ -95,11 +99,11 @@ func (h *head) awaitLocalRelease(ctx context.Context) bool {
 	return task.Await(ctx, released, wait)
 }
 
-// awaitChance follows a refusal, and returns when the call should read again. For a DoAny it returns the names that may have
-// changed, or nil for all.
+// awaitChance follows a refusal, and returns when the call should ask again. It reads first unless it has just heard of
+// the release of its one name. For a DoAny, changed has the names to read, or is nil for all.
 //
 // A runner-up watches its names, and so does a DoAny, which takes no hints and has too many names to poll.
-func (h *head) awaitChance(ctx context.Context) (changed []int) {
+func (h *head) awaitChance(ctx context.Context) (readFirst bool, changed []int) {
 	c, req := h.client, h.req
 	watching := req.anyOne || req.wait.Hints() == len(req.names)
 	h.watch(watching)
@@ -115,24 +119,23 @@ func (h *head) awaitChance(ctx context.Context) (changed []int) {
 	select {
 	case <-h.wake:
 	case <-poll:
-		return nil
+		return true, nil
 	case <-released:
+		return true, nil
 	case <-ctx.Done():
 	}
-	if !req.anyOne {
-		return nil
-	}
 	// Every DoAny that waits hears of each release. The more races this one has lost, the longer it lets others go first.
-	task.Sleep(ctx, task.Jitter(time.Millisecond<<min(req.lostRaces, 7))-time.Millisecond)
+	if req.lostRaces > 0 {
+		task.Sleep(ctx, task.Jitter(time.Millisecond<<min(req.lostRaces, 7)))
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	select {
 	case <-h.wake:
 	default:
 	}
-	changed = slices.Collect(maps.Keys(h.changed))
-	clear(h.changed)
-	return changed
+	defer clear(h.changed)
+	return len(req.names) > 1 || !h.changed[0], slices.Collect(maps.Keys(h.changed))
 }
 
 // takeHints makes the call the runner-up of the names that have no earlier one. A failure costs it only its place. It
@@ -188,10 +191,10 @@ func (h *head) watch(on bool) {
 		h.wake, h.changed = make(chan struct{}, 1), map[int]bool{}
 	}
 	for i, key := range h.req.records {
-		h.unwatch = append(h.unwatch, h.client.watches.Follow(key, h.req.revision, func() {
+		h.unwatch = append(h.unwatch, h.client.watches.Follow(key, h.req.revision, func(deleted bool) {
 			h.mu.Lock()
 			defer h.mu.Unlock()
-			h.changed[i] = true
+			h.changed[i] = deleted
 			select {
 			case h.wake <- struct{}{}:
 			default:

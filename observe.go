@@ -92,7 +92,7 @@ func (o *observer) next(ctx context.Context) (store.Read, error) {
 		return store.Read{}, store.Rewound("revision", read.Revision, o.revision)
 	}
 	if o.revision == 0 {
-		o.stop = o.client.watches.Follow(o.key, read.Revision, func() {
+		o.stop = o.client.watches.Follow(o.key, read.Revision, func(bool) {
 			select {
 			case o.changed <- struct{}{}:
 			default:

@@ -35,7 +35,7 @@ func (r *leaseHolder) Renewed(err error) {
 // watch ends the lock as soon as a record is removed, which a renewal would find only later.
 func (l *Lock) watch() {
 	for _, key := range l.records {
-		stop := l.client.watches.Subscribe(key, l.token.Load(), func() { l.client.tasks.Go(func() { l.recheck(key) }) })
+		stop := l.client.watches.Subscribe(key, l.token.Load(), func(bool) { l.client.tasks.Go(func() { l.recheck(key) }) })
 		l.mu.Lock()
 		if l.ctx.Err() == nil {
 			l.unwatch = append(l.unwatch, stop)

@@ -76,7 +76,7 @@ func New(cfg Config) *Store {
 }
 
 func (s *Store) newWriter(send func(context.Context, []*Change) ([]Outcome, error)) *batch.Batcher[*Change, Outcome] {
-	return &batch.Batcher[*Change, Outcome]{Hedger: s.Hedger, Send: send, Slots: 4, Worth: 32, HoldBack: true, Size: (*Change).size}
+	return &batch.Batcher[*Change, Outcome]{Hedger: s.Hedger, Send: send, Slots: 4, Worth: 64, HoldBack: true, Size: (*Change).size}
 }
 
 // Closed reports whether the etcd client has been closed. Its calls then retry for seconds before they fail, and its Ctx

@@ -70,7 +70,7 @@ func (ch *Change) op() clientv3.Op {
 		writes = append(writes, clientv3.OpPut(e.Key, e.Value, clientv3.WithLease(ch.Lease)))
 	}
 	for _, key := range ch.Delete {
-		writes = append(writes, clientv3.OpDelete(key))
+		writes = append(writes, withKey(deleteOp, key))
 	}
 	if ch.Unless {
 		return clientv3.OpTxn(ch.If, gets(ch.Else), writes)
@@ -78,10 +78,18 @@ func (ch *Change) op() clientv3.Op {
 	return clientv3.OpTxn(ch.If, writes, gets(ch.Else))
 }
 
+// The etcd client allocates about a kilobyte to build each Op, so these two are built once and copied.
+var getOp, deleteOp = clientv3.OpGet(""), clientv3.OpDelete("")
+
+func withKey(op clientv3.Op, key string) clientv3.Op {
+	op.WithKeyBytes([]byte(key))
+	return op
+}
+
 func gets(keys []string) []clientv3.Op {
 	ops := make([]clientv3.Op, len(keys))
 	for i, key := range keys {
-		ops[i] = clientv3.OpGet(key)
+		ops[i] = withKey(getOp, key)
 	}
 	return ops
 }

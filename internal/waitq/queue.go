@@ -13,6 +13,9 @@ import (
 type Queues struct {
 	mu     sync.Mutex // guards the queues too
 	queues map[string]*Queue
+
+	contended   string // the queue whose head was last granted as a runner-up
+	contendedAt time.Time
 }
 
 // A Queue is the callers that want all of some keys, or any one of them.
@@ -97,6 +100,20 @@ func (q *Queue) Answered(outcome error, revision int64, took time.Duration) {
 	if q.first == 0 {
 		q.first = revision
 	}
+}
+
+// Contend notes that the head had to wait for other Clients.
+func (q *Queue) Contend() {
+	q.all.mu.Lock()
+	defer q.all.mu.Unlock()
+	q.all.contended, q.all.contendedAt = q.id, time.Now()
+}
+
+// Contended reports whether that was just now. A grant request would then most likely be refused, and delay the runner-up's.
+func (q *Queue) Contended() bool {
+	q.all.mu.Lock()
+	defer q.all.mu.Unlock()
+	return q.all.contended == q.id && time.Since(q.all.contendedAt) < 100*time.Millisecond
 }
 
 // First returns the revision of the first answer that the queue had, or 0.

@@ -223,16 +223,17 @@ func (w *Wait) Yielding() bool {
 // so many queues.
 //
 // One that is not watching sleeps for half of the time until its turn. The runner-up's ticket shows how far off that is:
-// revisions go by at about the rate that they have since this wait began. When its turn seems near and does not come, as in
-// a crowd that began together, it backs off, and faster if etcd is slow.
+// revisions go by at about the rate that they have since this wait began. That is a rough guess, so no sleep is longer than
+// the wait so far. When its turn seems near and does not come, as in a crowd that began together, it backs off, and faster
+// if etcd is slow.
 func (w *Wait) Pause(watching bool, queues int) time.Duration {
 	now := time.Now()
 	var pause time.Duration
 	for _, n := range w.names {
 		served, err := strconv.ParseInt(n.ticket[:min(16, len(n.ticket))], 16, 64)
 		if err == nil && w.follows(n) && w.newest > w.Revision {
-			ahead := float64(w.Revision-served) / float64(w.newest-w.Revision) * float64(now.Sub(w.Began))
-			pause = max(pause, time.Duration(min(ahead/2, float64(slowestPoll))))
+			ahead := float64(w.Revision-served) / float64(w.newest-w.Revision) // in multiples of the wait so far
+			pause = max(pause, min(time.Duration(min(ahead/2, 1)*float64(now.Sub(w.Began))), slowestPoll))
 		}
 	}
 	if poll := min(w.poll*max(w.roundTrip/fastestPoll, 1), task.Jitter(slowestPoll)); poll > pause && (!watching || w.Yielding()) {

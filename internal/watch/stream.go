@@ -257,7 +257,7 @@ func (s *stream) follow(ctx context.Context, key string, f *feed) error {
 			f.passed = ev.Kv.ModRevision
 			due := h.pick(string(ev.Kv.Key), f.missed)
 			h.mu.Unlock()
-			notify(due)
+			notify(due, ev.Type == clientv3.EventTypeDelete)
 		}
 	}
 	return hedge.Permanent(errClosed)
@@ -276,7 +276,7 @@ func (s *stream) tellQueued(created *feed) {
 		}
 	}
 	h.mu.Unlock()
-	notify(due)
+	notify(due, false)
 }
 
 func (s *stream) created(key string, f *feed, revision int64) {
@@ -289,5 +289,5 @@ func (s *stream) created(key string, f *feed, revision int64) {
 	}
 	due := h.pick(key, f.missed)
 	h.mu.Unlock()
-	notify(due)
+	notify(due, false)
 }

@@ -66,7 +66,7 @@ type Hub struct {
 
 type subscriber struct {
 	after   int64
-	notify  func()
+	notify  func(deleted bool)
 	follows bool
 }
 
@@ -76,14 +76,15 @@ func NewHub(cfg Config) *Hub {
 }
 
 // Subscribe calls notify, which must not block, when the key may have changed since a revision. It may do so before
-// it returns, and once more after stop. It stays quiet while the watch is silent.
-func (h *Hub) Subscribe(key string, after int64, notify func()) (stop func()) {
+// it returns, and once more after stop. It stays quiet while the watch is silent. Deleted means that etcd reported a delete,
+// and is false for a gap.
+func (h *Hub) Subscribe(key string, after int64, notify func(deleted bool)) (stop func()) {
 	return h.add(key, &subscriber{after: after, notify: notify})
 }
 
 // Follow is Subscribe for a caller that does not poll. It also calls notify, about every second, while the watch lags or
 // etcd gives no answer.
-func (h *Hub) Follow(key string, after int64, notify func()) (stop func()) {
+func (h *Hub) Follow(key string, after int64, notify func(deleted bool)) (stop func()) {
 	return h.add(key, &subscriber{after: after, notify: notify, follows: true})
 }
 
@@ -109,7 +110,7 @@ func (h *Hub) add(key string, sub *subscriber) (stop func()) {
 	}
 	h.mu.Unlock()
 	if missed {
-		sub.notify()
+		sub.notify(false)
 	}
 
 	return func() {
@@ -154,7 +155,7 @@ func (h *Hub) audit(last int64) {
 		}
 		h.mu.Unlock()
 		last = revision
-		notify(due)
+		notify(due, false)
 	}
 }
 
@@ -177,8 +178,8 @@ func (h *Hub) pick(key string, wanted func(*subscriber) bool) (due []*subscriber
 }
 
 // notify's caller holds no mutex.
-func notify(due []*subscriber) {
+func notify(due []*subscriber, deleted bool) {
 	for _, sub := range due {
-		sub.notify()
+		sub.notify(deleted)
 	}
 }

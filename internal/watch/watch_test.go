@@ -156,8 +156,8 @@ func (f *fixture) subscribe(key string, after int64) (stop func()) {
 	return f.hub.Subscribe(key, after, f.counter(key, after))
 }
 
-func (f *fixture) counter(key string, after int64) func() {
-	return func() { f.with(func() { f.heard[fmt.Sprint(key, "@", after)]++ }) }
+func (f *fixture) counter(key string, after int64) func(bool) {
+	return func(bool) { f.with(func() { f.heard[fmt.Sprint(key, "@", after)]++ }) }
 }
 
 func (f *fixture) timesHeard(name string) (n int) {
