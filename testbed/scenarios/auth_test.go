@@ -127,7 +127,7 @@ func (b *bed) wantBatchesRefused(locks *etcdlock.Client, want error) {
 			defer cancel()
 			_, err := locks.Acquire(ctx, fmt.Sprint("refused/", i))
 			if !errors.Is(err, want) || errors.Is(err, etcdlock.ErrUnavailable) || ctx.Err() != nil {
-				return errors.Join(fmt.Errorf("want %q at once, and no outage", want), err)
+				return errors.Join(fmt.Errorf("want \"%w\" at once, and no outage", want), err)
 			}
 			return nil
 		}))

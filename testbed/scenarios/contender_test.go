@@ -27,6 +27,7 @@ type acquirer func(ctx context.Context, name string) (hold, error)
 
 type hold struct {
 	lost     <-chan struct{}
+	why      func() error // says why it was lost; nil for the peer
 	owned    clientv3.Cmp
 	release  func(context.Context) error
 	failures int // errors that the caller had to retry
@@ -80,7 +81,7 @@ func newEtcdlockUser(b *bed, etcd *clientv3.Client, _ time.Duration) acquirer {
 }
 
 func holdOf(lock *etcdlock.Lock) hold {
-	return hold{lost: lock.Context().Done(), owned: lock.Cmp(), release: lock.Release}
+	return hold{lost: lock.Context().Done(), why: lock.Err, owned: lock.Cmp(), release: lock.Release}
 }
 
 // newMutexUser uses concurrency.Mutex as a careful caller would: one session, replaced when it ends, and a retry after

@@ -81,8 +81,9 @@ func (b *bed) revision(etcd *clientv3.Client) int64 {
 }
 
 // The proxy repeats a keepalive every half second until it has an answer, and gives a holder the next answer that comes.
-// Once the delay is half a renewal period, that can be the answer to a repeat from the renewal before. A deadline that
-// counts from the holder's own request is then too late, and the more so the nearer the delay is to that half.
+// Once the delay is half a renewal period, that can be the answer to a repeat from the renewal before. Here the renewal's
+// read is slow too, so a second attempt sends a fresh keepalive before the renewal counts. That does not happen if only
+// the keepalives are slow, which is a limit that the manual states.
 func TestCutOffHolderBehindASlowGRPCProxyIsToldFirst(t *testing.T) {
 	t.Parallel()
 	for _, delay := range []time.Duration{1600 * time.Millisecond, 2 * time.Second} {

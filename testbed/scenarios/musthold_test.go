@@ -42,6 +42,9 @@ func countLost(b *bed, witness *clientv3.Client, holds []hold) (lost int) {
 		b.must(err)
 		if h.told() || !resp.Succeeded {
 			lost++
+			if lost == 1 && h.why != nil {
+				b.Logf("the first lost lock: its holder has %v, and its record stands: %t", h.why(), resp.Succeeded)
+			}
 		}
 	}
 	return lost

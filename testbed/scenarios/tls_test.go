@@ -30,7 +30,7 @@ func (ca identity) withTLS(t *testing.T, members int) cluster.Config {
 // withClientCertificates is withTLS, where etcd requires a certificate, and the clients have one for user.
 func (ca identity) withClientCertificates(t *testing.T, members int) cluster.Config {
 	cfg := ca.withTLS(t, members)
-	cfg.TLS.Certificates = ca.issue(t, user).certificates()
+	cfg.TLS.Certificates = certificates(ca.issue(t, user))
 	cfg.Flags = append(cfg.Flags, "--client-cert-auth", "--trusted-ca-file="+ca.certFile)
 	return cfg
 }
@@ -47,7 +47,7 @@ func TestMutualTLSWorks(t *testing.T) {
 
 		stranger := b.config()
 		stranger.TLS = stranger.TLS.Clone()
-		stranger.TLS.Certificates = newAuthority(b.T).issue(b.T, user).certificates()
+		stranger.TLS.Certificates = certificates(newAuthority(b.T).issue(b.T, user))
 		_, err := b.locksOn(b.dial(stranger), etcdlock.Config{}).TryAcquire(b.ctx, "free")
 		b.wantError("TryAcquire with another authority's certificate", err, etcdlock.ErrUnavailable)
 
@@ -77,7 +77,7 @@ func (ca identity) issue(t *testing.T, name string) identity {
 	}, &ca)
 }
 
-func (id identity) certificates() []tls.Certificate {
+func certificates(id identity) []tls.Certificate {
 	return []tls.Certificate{{Certificate: [][]byte{id.cert.Raw}, PrivateKey: id.key}}
 }
 
