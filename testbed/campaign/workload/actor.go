@@ -35,11 +35,10 @@ func (a *actor) turn(c *client) {
 		a.do(c, patient)
 	case n < 3:
 		a.hold(c, a.acquire(c, a.wish(history.OpTryAcquire, 1)))
-	case n < 5: // The first gives up with its grant in flight, and the second is on its heels.
-		hurried := a.wish(history.OpTryAcquire, 1)
-		hurried.timeout = between(a.rng, 300*time.Microsecond, 3*time.Millisecond)
-		a.hold(c, a.acquire(c, hurried))
-		a.hold(c, a.acquire(c, a.wish(history.OpTryAcquire, 1)))
+	case n < 5:
+		for range 3 {
+			a.onItsHeels(c)
+		}
 	case n < 7:
 		a.hold(c, a.acquire(c, a.wish(history.OpAcquire, 1)))
 	case n < 9:
@@ -83,6 +82,16 @@ func (a *actor) twins(c *client) {
 	a.together(c, first, second)
 }
 
+// onItsHeels has one call give up with its grant in flight, and a second ask for the same name while that is swept away.
+func (a *actor) onItsHeels(c *client) {
+	first, second := a.wish(history.OpTryAcquire, 1), a.wish(history.OpTryAcquire, 1)
+	first.timeout, second.Names, second.TTL = 200*time.Microsecond<<a.rng.IntN(6), first.Names, first.TTL
+	if second.after = first.timeout / 2; a.rng.IntN(2) == 0 {
+		second.Grant.Holder, second.Note, first.Note = first.Grant.Holder, "", ""
+	}
+	a.together(c, first, second)
+}
+
 // crowd asks for many locks at once, with some twins among them.
 func (a *actor) crowd(c *client) {
 	quiet := &actor{Worker: a.Worker, rng: a.rng, names: quietNames()}
@@ -98,6 +107,7 @@ func (a *actor) together(c *client, wishes ...wish) {
 	for _, w := range wishes {
 		one := &actor{Worker: a.Worker, rng: rand.New(rand.NewPCG(a.rng.Uint64(), 0))}
 		all.Go(func() {
+			time.Sleep(w.after)
 			if w.Op == history.OpTryAcquire {
 				one.hold(c, one.acquire(c, w))
 			} else {
@@ -160,6 +170,7 @@ type wish struct {
 	history.Event
 	timeout time.Duration
 	hold    time.Duration // how long its work lasts, or 0 to draw that
+	after   time.Duration // how long after the others it is made, if several go together
 }
 
 // wish draws some names, which may repeat, and options.

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math/rand/v2"
+	"sync"
 	"time"
 
 	"github.com/etcdlock/etcdlock"
@@ -78,6 +80,13 @@ func (a *actor) detach(c *client) {
 	lock := a.acquire(c, w)
 	if lock == nil {
 		return
+	}
+	if a.rng.IntN(3) == 0 { // Another call reads the record while it moves.
+		rival, other := a.wish(history.OpTryAcquire, 1), &actor{Worker: a.Worker, rng: rand.New(rand.NewPCG(a.rng.Uint64(), 0))}
+		rival.Names, rival.after = w.Names, 200*time.Microsecond<<a.rng.IntN(7)
+		var asking sync.WaitGroup
+		defer asking.Wait()
+		asking.Go(func() { other.together(c, rival) })
 	}
 	ttl, began := cmp.Or(w.TTL, a.cfg.TTL), time.Now()
 	call := a.call(context.Background(), history.OpDetach, history.Grant(lock.Grant()))
