@@ -38,9 +38,21 @@ var ErrConnClosed = Permanent(fmt.Errorf("etcd's %w", ErrClosed))
 // The time since began, spent waiting for a turn, counts only while etcd was silent. So a burst is served in order, and
 // in an outage a whole queue gives up together.
 func Do[T any](ctx context.Context, h *Hedger, began time.Time, attempt func(context.Context) (T, error)) (T, error) {
+	return do(ctx, h, began, attempt, h.answered)
+}
+
+// DoFromMemory is Do for a request that the leader answers from memory, even while it serves nothing else. Such an answer
+// is no sign that an earlier request has been overtaken.
+func DoFromMemory[T any](ctx context.Context, h *Hedger, attempt func(context.Context) (T, error)) (T, error) {
+	return do(ctx, h, time.Now(), attempt, func(_ time.Time, err error) bool { return !Transient(err) })
+}
+
+func do[T any](ctx context.Context, h *Hedger, began time.Time, attempt func(context.Context) (T, error),
+	answered func(sent time.Time, err error) bool,
+) (T, error) {
 	ctx, cancel := context.WithCancel(metadata.NewOutgoingContext(ctx, requireLeader))
 	defer cancel()
-	r := &request[T]{h: h, attempt: attempt, results: make(chan result[T], 1), running: 1, lastSent: time.Now()}
+	r := &request[T]{h: h, attempt: attempt, answered: answered, results: make(chan result[T], 1), running: 1, lastSent: time.Now()}
 	sent, left := r.lastSent, Timeout-h.Silence(began)
 
 	// The first attempt runs on the caller's goroutine, since handing it to another adds a tenth to a call's time. Only if
@@ -52,7 +64,7 @@ func Do[T any](ctx context.Context, h *Hedger, began time.Time, attempt func(con
 	}
 	slow := time.AfterFunc(min(task.Jitter(h.Delay), left), supervise)
 	value, err := attempt(ctx)
-	res := result[T]{value, err, h.answered(sent, err)}
+	res := result[T]{value, err, answered(sent, err)}
 	switch {
 	case !slow.Stop():
 		r.report(ctx, res)
@@ -78,6 +90,7 @@ type result[T any] struct {
 type request[T any] struct {
 	h        *Hedger
 	attempt  func(context.Context) (T, error)
+	answered func(sent time.Time, err error) bool
 	results  chan result[T]
 	running  int
 	lastSent time.Time
@@ -88,7 +101,7 @@ func (r *request[T]) start(ctx context.Context) {
 	r.running, r.lastSent = r.running+1, sent
 	r.h.Tasks.Go(func() {
 		value, err := r.attempt(ctx)
-		r.report(ctx, result[T]{value, err, r.h.answered(sent, err)})
+		r.report(ctx, result[T]{value, err, r.answered(sent, err)})
 	})
 }
 

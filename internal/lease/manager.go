@@ -21,8 +21,7 @@ import (
 )
 
 const (
-	// maxKeys is how many keys share a lease. With auth, etcd checks every key on a lease at each put, while it serves
-	// nobody. A batch has at most 126 puts, and so costs it at most 63,000 checks, or about 50 ms.
+	// maxKeys is how many keys share a lease. With auth, etcd checks every key on a lease at each put.
 	maxKeys = 500
 	// MaxTTLs is how many different TTLs may be in use at once.
 	MaxTTLs = 64

@@ -114,32 +114,40 @@ func (r *Reservation) Over() bool { return r.lease.term.Load().Over() }
 // Put sends a change that puts keys on the lease, as [store.Store.Write] does. If the lease has ended the error is
 // [ErrAgain].
 //
-// An error has no header, and "lease not found" is also what a stray cluster says. So that is believed only if an answer
-// from the right cluster bears it out.
+// An error has no header, and "lease not found" is also what a stray cluster says. So a renewal decides whether it is true.
 func (r *Reservation) Put(ctx context.Context, began time.Time, ch *store.Change) (out store.Outcome, unknown bool, err error) {
 	l, m := r.lease, r.lease.manager
-	ch.Lease = l.id
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	ch.Lease, ch.Crowd = l.id, l.size()
 	for try := range 16 {
-		if _, lost := r.Term(); lost != nil {
+		if l.check() != nil {
 			return out, unknown, ErrAgain
 		}
 		var unanswered bool
+		m.mu.Unlock()
 		out, unanswered, err = m.cfg.Store.Write(ctx, began, ch)
-		if unknown = unknown || unanswered; !errors.Is(err, rpctypes.ErrLeaseNotFound) {
+		m.mu.Lock()
+		unknown, l.inFlight = unknown || unanswered, l.inFlight || unanswered && err != nil
+		if !errors.Is(err, rpctypes.ErrLeaseNotFound) {
 			return out, unknown, err
 		}
-		if try%8 != 0 { // A look-up after each try would keep the change in step with the round robin, and at the stray.
-			continue
-		}
-		if state, err := m.cfg.Store.Lease(ctx, l.id, false); err != nil {
-			return out, unknown, err
-		} else if state.TTL == 0 {
-			m.mu.Lock()
-			l.stop(store.ErrGone)
-			m.mu.Unlock()
+		// A renewal after each try could keep the change in step with the round robin, and so at the stray.
+		if try%8 == 0 && l.check() == nil && !l.awaitExtension(ctx, hedge.Timeout) {
+			return out, unknown, hedge.ErrNoAnswer
 		}
 	}
 	return out, unknown, fmt.Errorf("%w: its members disagree on whether the lease exists", hedge.ErrUnavailable)
+}
+
+// awaitExtension asks for a renewal, and reports whether that succeeded, failed or ended the lease in time. The caller holds
+// the Manager's mutex, which is let go meanwhile.
+func (l *lease) awaitExtension(ctx context.Context, within time.Duration) bool {
+	l.renewNow()
+	extended := l.extended.next()
+	l.manager.mu.Unlock()
+	defer l.manager.mu.Lock()
+	return task.Await(ctx, extended, within)
 }
 
 // Own takes the records that a request, sent at a time, has put at the revision token. If the lease is late for a renewal,
@@ -161,12 +169,7 @@ func (r *Reservation) Own(ctx context.Context, sent time.Time, token int64, hold
 		if l.failure != nil && !errors.Is(l.failure, hedge.ErrUnavailable) {
 			return l.failure
 		}
-		l.renewNow()
-		extended := l.extended.next()
-		m.mu.Unlock()
-		ok := task.Await(ctx, extended, hedge.Timeout-time.Since(began))
-		m.mu.Lock()
-		if !ok {
+		if !l.awaitExtension(ctx, hedge.Timeout-time.Since(began)) {
 			return hedge.ErrNoAnswer
 		}
 	}

@@ -30,6 +30,7 @@ type sweeper struct {
 	list     bool // the next sweep asks etcd which keys are on the lease
 	// Suspects are read whether or not etcd lists them. Each has the lease that it may have moved to, or 0.
 	suspects map[string]clientv3.LeaseID
+	inFlight bool // a put that its caller gave up on may still be on its way through raft
 	swept    signal
 	dueSince time.Time // when a sweep was first due since the last whole one succeeded; zero if none was
 }
@@ -66,9 +67,13 @@ func (l *lease) keepSweeping() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for l.list || len(l.suspects) > 0 {
-		list, suspects, swept := l.list, l.suspects, l.swept
+		list, suspects, swept, inFlight := l.list, l.suspects, l.swept, l.inFlight && len(l.suspects) > 0
+		l.inFlight = l.inFlight && !inFlight
 		l.list, l.suspects, l.swept = false, nil, signal{}
 		m.mu.Unlock()
+		if inFlight {
+			l.queueBehindWrites(slices.Collect(maps.Keys(suspects))[0])
+		}
 		var listed store.LeaseState
 		var listErr error
 		if list && len(suspects) == 0 {
@@ -101,6 +106,14 @@ func (l *lease) keepSweeping() {
 	}
 	l.sweeping = false
 	l.swept.fire()
+}
+
+// queueBehindWrites makes a write that changes nothing. A read can overtake the put of a call that was just cancelled, and
+// would leave its record for the next sweep, but a write does not. If it fails, that is all that happens.
+func (l *lease) queueBehindWrites(key string) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(l.ctx), time.Second)
+	defer cancel()
+	_, _, _ = l.manager.cfg.Store.Write(ctx, time.Now(), &store.Change{If: []clientv3.Cmp{store.HasRevision(key, -1)}, Delete: []string{key}})
 }
 
 // sweep deletes those of the keys that are on the lease and are not reserved. It outlasts Close, which waits for it.

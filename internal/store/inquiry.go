@@ -90,7 +90,7 @@ func (s *Store) inquire(need trust) *inquiry {
 func (s *Store) findCluster(ctx context.Context, need trust) error {
 	endpoints := s.endpoints()
 	if !s.Cluster.has(looked) { // A healthy cluster costs this one request.
-		first, err := hedge.Do(ctx, s.Hedger, time.Now(), func(ctx context.Context) (view, error) {
+		first, err := hedge.DoFromMemory(ctx, s.Hedger, func(ctx context.Context) (view, error) {
 			return viewOf(ctx, s.etcd.ActiveConnection(), grpc.WaitForReady(true))
 		})
 		if err != nil || first.members >= len(endpoints) && s.Cluster.accept(first.id) {

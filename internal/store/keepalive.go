@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -44,7 +43,7 @@ func (l LeaseState) Judge(readTerm uint64) error {
 
 // KeepAlive extends a lease once. The caller must Judge the answer.
 func (s *Store) KeepAlive(ctx context.Context, id clientv3.LeaseID) (LeaseState, error) {
-	return hedge.Do(ctx, s.Hedger, time.Now(), func(ctx context.Context) (LeaseState, error) {
+	return hedge.DoFromMemory(ctx, s.Hedger, func(ctx context.Context) (LeaseState, error) {
 		return s.keepAlive(ctx, s.borrowed, id)
 	})
 }

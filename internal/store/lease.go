@@ -54,7 +54,7 @@ func (s *Store) GrantLease(ctx context.Context, ttl time.Duration) (clientv3.Lea
 // Lease looks a lease up, with its keys or without. A follower spins on this request while its leader is dead, so it
 // should follow a read that was answered.
 func (s *Store) Lease(ctx context.Context, id clientv3.LeaseID, keys bool) (LeaseState, error) {
-	return hedge.Do(ctx, s.Hedger, time.Now(), func(ctx context.Context) (LeaseState, error) {
+	return hedge.DoFromMemory(ctx, s.Hedger, func(ctx context.Context) (LeaseState, error) {
 		c := s.renewing()
 		defer s.letGo(c)
 		return s.lookUp(ctx, c, id, keys)

@@ -124,7 +124,7 @@ func (s *stream) serve() error {
 			s.end(nil)
 		}
 		h.mu.Unlock()
-		s.requestProgress(progressEvery)
+		s.requestProgress()
 	}
 	h.mu.Lock()
 	h.stream = nil
@@ -134,12 +134,12 @@ func (s *stream) serve() error {
 }
 
 // requestProgress has etcd say how far the watches have got.
-func (s *stream) requestProgress(within time.Duration) {
+func (s *stream) requestProgress() {
 	s.hub.mu.Lock()
 	open := s.feeds[s.hub.cfg.Quiet] != nil && s.ctx.Err() == nil
 	s.hub.mu.Unlock()
 	if open {
-		ctx, cancel := context.WithTimeout(s.named, within)
+		ctx, cancel := context.WithTimeout(s.named, progressEvery)
 		defer cancel()
 		defer context.AfterFunc(s.ctx, cancel)()
 		_ = s.hub.cfg.Etcd.RequestProgress(ctx) // A stream that has failed says so to its watches.

@@ -29,12 +29,8 @@ const maxKeys = 128
 // stream has to log in.
 const linger, lingerLoggedIn = 3 * time.Second, 10 * time.Minute
 
-const (
-	// auditEvery is how often the watches are checked, unless there are so many followers that readCost for each is longer.
-	auditEvery, readCost = time.Second, 500 * time.Microsecond
-	// progressWithin is how long the stream has to show that it has kept up.
-	progressWithin = 300 * time.Millisecond
-)
+// auditEvery is about how often the watches are checked, unless there are so many followers that readCost for each is longer.
+const auditEvery, readCost = time.Second, 500 * time.Microsecond
 
 // Config sets up a Hub.
 type Config struct {
@@ -128,34 +124,44 @@ func (h *Hub) add(key string, sub *subscriber) (stop func()) {
 	}
 }
 
-// audit runs while there are followers. It reads etcd's revision, and asks the stream whether it has got that far.
+// audit runs while there are followers. Each round reads etcd's revision, and asks the stream how far it has got. By the
+// next round the stream must have got that far.
 func (h *Hub) audit(last int64) {
-	for pause := auditEvery; task.Sleep(h.cfg.Life, task.Jitter(pause/2)+pause/2-progressWithin); {
+	tell := func(wanted func(*subscriber) bool) {
 		h.mu.Lock()
-		followers, s := h.followers, h.stream
-		h.auditing = followers > 0
+		due := h.pick(everything, func(sub *subscriber) bool { return sub.follows && wanted(sub) })
+		h.mu.Unlock()
+		notify(due, false)
+	}
+	all := func(*subscriber) bool { return true }
+	for pause, slow := auditEvery, false; task.Sleep(h.cfg.Life, task.Jitter(pause/2)+pause/4); {
+		h.mu.Lock()
+		followers, s, lagging := h.followers, h.stream, h.heard < last
+		h.auditing, h.heard = followers > 0, max(h.heard, last)
 		h.mu.Unlock()
 		if followers == 0 {
 			return
 		}
-		pause = max(auditEvery, time.Duration(followers)*readCost)
-		ctx, cancel := context.WithTimeout(h.cfg.Life, auditEvery)
-		revision, err := h.cfg.Revision(ctx)
-		if cancel(); err == nil {
-			if s != nil {
-				s.requestProgress(progressWithin)
+		if pause = max(auditEvery, time.Duration(followers)*readCost); lagging {
+			tell(func(sub *subscriber) bool { return sub.after < last })
+		}
+
+		// The followers hear early of what may be an outage, but only once, or they would keep a slow etcd slow.
+		wasSlow := slow
+		overdue := time.AfterFunc(auditEvery, func() {
+			if !wasSlow {
+				tell(all)
 			}
-			task.Sleep(h.cfg.Life, progressWithin)
+		})
+		revision, err := h.cfg.Revision(h.cfg.Life)
+		if slow = !overdue.Stop(); err != nil || revision < last {
+			tell(all)
 		}
-		var due []*subscriber
-		h.mu.Lock()
-		if rewound := revision < last; err != nil || rewound || h.heard < revision {
-			due = h.pick(everything, func(sub *subscriber) bool { return sub.follows && (err != nil || rewound || sub.after < revision) })
-			h.heard = revision
+		if err == nil {
+			if last = revision; s != nil {
+				s.requestProgress()
+			}
 		}
-		h.mu.Unlock()
-		last = revision
-		notify(due, false)
 	}
 }
 
