@@ -58,7 +58,7 @@ func TestLossInABusyProcessSaysSo(t *testing.T) {
 	noError(t, err)
 	holder := exec.CommandContext(ctx, self)
 	holder.Env = append(os.Environ(), busyVariable+"="+shared.Endpoints()[0]+" "+newPrefix(), "GORACE=atexit_sleep_ms=0")
-	out, err := holder.CombinedOutput()
+	out, err := holder.Output()
 	said := string(out)
 	if err != nil || !strings.Contains(said, "lock was lost") || !strings.Contains(said, "this process was paused or too busy") ||
 		strings.Contains(said, "unavailable") {

@@ -280,6 +280,8 @@ func TestClientWithSeveralEndpointsFollowsARestoreOnlyIfItsRevisionIsNoLower(t *
 			r.cluster = restored
 			if !bumped {
 				isError(t, r.Do(within(t, soon), "y", nothing), etcdlock.ErrRewound)
+				_, err := r.Inspect(t.Context(), "x")
+				isError(t, err, etcdlock.ErrRewound)
 				return
 			}
 			awaitEnd(t, lock, etcdlock.ErrLost)

@@ -124,6 +124,24 @@ func TestDialledConnectionWithoutTheListOfKeysKeepsOnlyLocksThatItCanRead(t *tes
 	})
 }
 
+// The etcd client logs in on its own connection alone. Here a password set anew voids the token.
+func TestLockEndsAtItsDeadlineIfALoginIsDueOnASilentConnection(t *testing.T) {
+	t.Parallel()
+	cluster, login := withAuth(t, "/app/")
+	root := cluster.NewClient(func(c *clientv3.Config) { c.Username, c.Password = "root", "secret" })
+	var d dialer
+	r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app", TTL: 5 * time.Second}, func(c *clientv3.Config) {
+		login(c)
+		d.configure(c)
+	})
+	lock := r.lock("x")
+	d.silence()
+	_, err := root.UserChangePassword(t.Context(), "app", "secret")
+	noError(t, err)
+	awaitEnd(t, lock, etcdlock.ErrLost)
+	equal(t, "its having ended before its deadline", time.Now().Before(lock.ValidUntil()), false)
+}
+
 func TestRenewalDialsEachEndpointInTurn(t *testing.T) {
 	t.Parallel()
 	for working := range 3 {
