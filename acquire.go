@@ -235,7 +235,7 @@ func (c *Client) grant(ctx context.Context, req *acquireRequest, t target, began
 		mayExist = mayExist || slices.ContainsFunc(out.Found[:len(l.records)], l.reservation.Carries)
 		if token, err = c.adopt(ctx, l, out, floor); err == nil && token == 0 {
 			if err = c.inTheWay(req, t, out, sent); err == nil {
-				err = c.deleteUnowned(ctx, out.Found[:len(l.records)])
+				err = c.deleteUnowned(ctx, l, out.Found[:len(l.records)])
 			}
 		}
 	}
@@ -291,7 +291,11 @@ func (c *Client) adopt(ctx context.Context, l *Lock, out store.Outcome, floor in
 }
 
 // deleteUnowned clears away records that this Client's earlier requests have left, so that the grant can be made again.
-func (c *Client) deleteUnowned(ctx context.Context, records []*mvccpb.KeyValue) error {
+func (c *Client) deleteUnowned(ctx context.Context, l *Lock, records []*mvccpb.KeyValue) error {
+	// A reservation keeps other calls away only while its lease lives. After that the records may be a newer call's.
+	if _, ended := l.reservation.Term(); ended != nil {
+		return lease.ErrAgain
+	}
 	for _, record := range records {
 		if record == nil {
 			continue

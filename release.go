@@ -62,7 +62,8 @@ func (l *Lock) releaseAfterWork(ctx context.Context) error {
 
 func (l *Lock) releaseEnded(ctx context.Context) error {
 	r := &l.release
-	if !r.takeTurn(ctx) {
+	if !r.takeTurn(ctx) { // The turn may be a Detach's, which leaves the record of a released lock to its release.
+		l.client.tasks.Go(func() { _ = l.releaseEnded(context.WithoutCancel(ctx)) })
 		return l.client.explain(ctx, "release", label(l.names), hedge.ErrNoAnswer)
 	}
 	defer func() { <-r.running }()
