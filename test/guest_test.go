@@ -204,7 +204,9 @@ func TestSmallMaxCallRecvMsgSizeCostsNoLock(t *testing.T) {
 	}
 	equal(t, "the number listed", len(listed(t, r)), len(names))
 	noError(t, errors.Join(together(len(locks), func(i int) error { return locks[i].Release(t.Context()) })...))
-	equal(t, "the failed renewals", r.Stats().RenewalFailures, 0)
+	for _, e := range r.reported(etcdlock.EventRenewalFailed) {
+		t.Fatalf("a renewal failed: %v", e.Err)
+	}
 }
 
 // It is not parallel, so that the goroutines it counts are its own.

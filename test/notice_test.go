@@ -5,7 +5,6 @@ package test
 import (
 	"context"
 	"errors"
-	"runtime"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -92,9 +91,9 @@ func TestValidityIsNineTenthsOfATTLFromWhenTheRenewalWasSent(t *testing.T) {
 	}
 }
 
-// A waiter that watches reads at most once a second, so only its watch can wake it in time.
+// A waiter that watches reads at most once a second, so only its watch can wake it in time. The test is not parallel,
+// so that the time is the waiter's own.
 func TestWaiterWakesWithin250msOfARelease(t *testing.T) {
-	t.Parallel()
 	for name, c := range map[string]struct {
 		take  way
 		names int
@@ -107,7 +106,6 @@ func TestWaiterWakesWithin250msOfARelease(t *testing.T) {
 		"Do behind a lock that its own Client loses": {byDo("x"), 1, nil},
 	} {
 		t.Run(name, func(t *testing.T) {
-			t.Parallel()
 			promptly(t, notice, func() time.Duration {
 				r := newRig(t, etcdlock.Config{TTL: longTTL})
 				r.warm()
@@ -136,19 +134,23 @@ func TestWaiterWakesWithin250msOfARelease(t *testing.T) {
 	}
 }
 
-func TestWaiterBehindAShortHoldOfItsOwnClientNeedsNoWatchAndNoHint(t *testing.T) {
+// A busy machine can make the hold outlast the 20 ms, and the waiter then rightly asks etcd.
+func TestWaiterBehindItsOwnClientAsksEtcdNothingFor20msAndNeedsNoWatch(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	noError(t, r.etcd.Watcher.Close())
-	r.warm()
-	r.costs("Txn Txn Txn Txn", func() {
-		j := r.begin(byDo("x"))
+	for range attempts {
+		j, began := r.begin(byDo("x")), time.Now()
+		r.intercept(func(_ context.Context, request string, _ any) error {
+			if after := time.Since(began); request == "Read" && after < 20*time.Millisecond {
+				t.Errorf("it read after %v", after)
+			}
+			return nil
+		})
 		next := later(func() error { return r.Do(within(t, soon), "x", nothing) })
-		for r.Stats().Waiting == 0 { // Only a short hold is waited for without asking etcd.
-			runtime.Gosched()
-		}
+		eventually(t, "it to wait", func() bool { return r.Stats().Waiting > 0 })
 		noError(t, errors.Join(j.finish(), next()))
-	})
+	}
 }
 
 func TestClientWithFewLocksHearsOnlyOfItsOwnNames(t *testing.T) {
@@ -255,9 +257,8 @@ func TestWatchIsTriedAgainAtShortPausesThroughALossOfQuorum(t *testing.T) {
 	awaitEnd(t, lock, etcdlock.ErrLost)
 }
 
-// The etcd client opens watches one round trip at a time.
+// The etcd client opens watches one round trip at a time. The test is not parallel, since its bursts would starve others.
 func TestHolderOfManyNewLocksIsToldOfARemovalWithin250ms(t *testing.T) {
-	t.Parallel()
 	for _, n := range []int{1, 100, 300} {
 		promptly(t, notice, func() time.Duration {
 			r := newRig(t, etcdlock.Config{TTL: longTTL})

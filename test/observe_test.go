@@ -82,8 +82,8 @@ func TestObserveYieldsNothingForAReadThatFindsTheSameHolder(t *testing.T) {
 	equal(t, "the holders yielded", yielded.Load(), 1)
 }
 
+// It is not parallel, so that the time is the observer's own.
 func TestObserveShowsAChangeWithin250ms(t *testing.T) {
-	t.Parallel()
 	r := newRig(t, etcdlock.Config{})
 	f := r.follow(within(t, soon), "x")
 	f.sees(etcdlock.Grant{Name: "x"})
