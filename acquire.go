@@ -191,19 +191,28 @@ func (c *Client) askFor(ctx context.Context, req *acquireRequest, t target, read
 	}
 }
 
-// look reads the target's keys, and says what is in the way. It also ends a lock of this Client whose record has gone.
+// look reads the target's keys, and says what is in the way.
 func (c *Client) look(ctx context.Context, req *acquireRequest, t target) error {
 	sent := time.Now()
-	reads, err := c.store.Read(ctx, t.keys...)
+	out, err := c.read(ctx, t)
 	if err != nil {
 		return err
+	}
+	return c.inTheWay(req, t, out, sent)
+}
+
+// read returns what a refused grant would have found. It also ends a lock of this Client whose record has gone.
+func (c *Client) read(ctx context.Context, t target) (store.Outcome, error) {
+	reads, err := c.store.Read(ctx, t.keys...)
+	if err != nil {
+		return store.Outcome{}, err
 	}
 	c.leases.Check(t.records(), reads)
 	out := store.Outcome{Revision: reads[0].Revision}
 	for _, read := range reads {
 		out.Found = append(out.Found, read.Found)
 	}
-	return c.inTheWay(req, t, out, sent)
+	return out, nil
 }
 
 // grant is the transaction that takes a lock. Its error is [lease.ErrAgain] if nothing is known to be in the way.
@@ -219,7 +228,10 @@ func (c *Client) grant(ctx context.Context, req *acquireRequest, t target, began
 	floor := c.store.Cluster.Revision()
 
 	// 2. If every record is absent, put the records and notes. Otherwise read what is there.
-	txn := &store.Change{Put: l.entries, Else: t.keys}
+	txn := &store.Change{Put: l.entries}
+	if req.wait == nil || req.revision != 0 { // A waiter's first try is seldom refused, and is quicker without the reads.
+		txn.Else = t.keys
+	}
 	for _, key := range l.records {
 		txn.If = append(txn.If, store.HasRevision(key, 0))
 	}
@@ -228,6 +240,9 @@ func (c *Client) grant(ctx context.Context, req *acquireRequest, t target, began
 	}
 	sent := time.Now()
 	out, mayExist, err := l.reservation.Put(ctx, began, txn)
+	if err == nil && !out.Wrote && txn.Else == nil {
+		out, err = c.read(ctx, t)
+	}
 
 	// 3. The token is the records' mod revision. They may be the work of another attempt of this request.
 	token := out.Revision

@@ -42,6 +42,7 @@ type Wait struct {
 	names     map[string]*name // by the hint's key
 	ticket    string
 	newest    int64 // the latest revision seen
+	due       int64 // the revision at which its turn is expected, going by the latest runner-up before it; 0 if unknown
 	roundTrip time.Duration
 	changedAt time.Time // when a holder or a hint last changed
 	polls     *backoff.ExponentialBackOff
@@ -90,6 +91,11 @@ func (w *Wait) See(keys []string, records, hints []*mvccpb.KeyValue, revision in
 		if n.hint != next.hint || n.token != next.token {
 			w.changedAt, w.busy = now, w.busy || n.token != next.token && !n.seenAt.IsZero()
 		}
+		if served, err := strconv.ParseInt(next.ticket[:min(16, len(next.ticket))], 16, 64); err == nil && w.follows(&next) {
+			w.due = revision + w.Revision - served
+		} else if n.token == next.token { // Those before it have gone, or they would have taken the hint by now.
+			w.due = 0
+		}
 		evicted = evicted || w.owns(n) && !w.owns(&next) && !w.follows(&next) && now.Sub(n.hintedAt) >= staleAfter
 		*n = next
 	}
@@ -131,6 +137,11 @@ func (w *Wait) lastCall() time.Time { return w.Deadline.Add(-LastCall - 4*w.roun
 
 func (w *Wait) hurried() bool { return !w.Deadline.IsZero() && !time.Now().Before(w.lastCall()) }
 
+// ahead is the time until the call's turn, as a multiple of its wait so far. It takes revisions to go by at an even rate.
+func (w *Wait) ahead() float64 {
+	return float64(max(w.due-w.newest, 0)) / float64(max(w.newest-w.Revision, 1))
+}
+
 // GivesWay reports whether the call must leave one of these names to its runner-up.
 func (w *Wait) GivesWay(keys []string) bool {
 	return !w.hurried() && slices.ContainsFunc(keys, func(key string) bool {
@@ -167,10 +178,11 @@ func (w *Wait) Forget(keys ...string) {
 }
 
 // Claims returns a change for each hint that the call should take now. It compares tickets and not the hint's revision, so
-// that a distant waiter wins against near ones that began later.
+// that a distant waiter wins against near ones that began later. A call whose turn is far off takes none, since an earlier
+// one would soon take it over.
 func (w *Wait) Claims(hasLease bool) (claims []*store.Change) {
 	now := time.Now()
-	if now.Before(w.hintAt) || w.stuckOn != nil && w.stuckOn.token == w.stuckWith || w.hurried() ||
+	if now.Before(w.hintAt) || w.stuckOn != nil && w.stuckOn.token == w.stuckWith || w.hurried() || w.ahead() > 1.0/8 ||
 		!hasLease && !w.busy && now.Before(w.leaseAt) {
 		return nil
 	}
@@ -222,20 +234,12 @@ func (w *Wait) Yielding() bool {
 // Pause returns how long to wait before reading again, for a call that is watching its names or is not, in a Client with
 // so many queues.
 //
-// One that is not watching sleeps for half of the time until its turn. The runner-up's ticket shows how far off that is:
-// revisions go by at about the rate that they have since this wait began. That is a rough guess, so no sleep is longer than
-// the wait so far. When its turn seems near and does not come, as in a crowd that began together, it backs off, and faster
-// if etcd is slow.
+// One that is not watching sleeps for half of the time until its turn. That is a rough guess, so no sleep is longer than the
+// wait so far. When its turn seems near and does not come, as in a crowd that began together, it backs off, and faster if
+// etcd is slow.
 func (w *Wait) Pause(watching bool, queues int) time.Duration {
 	now := time.Now()
-	var pause time.Duration
-	for _, n := range w.names {
-		served, err := strconv.ParseInt(n.ticket[:min(16, len(n.ticket))], 16, 64)
-		if err == nil && w.follows(n) && w.newest > w.Revision {
-			ahead := float64(w.Revision-served) / float64(w.newest-w.Revision) // in multiples of the wait so far
-			pause = max(pause, min(time.Duration(min(ahead/2, 1)*float64(now.Sub(w.Began))), slowestPoll))
-		}
-	}
+	pause := min(time.Duration(min(w.ahead()/2, 1)*float64(now.Sub(w.Began))), slowestPoll)
 	if poll := min(w.poll*max(w.roundTrip/fastestPoll, 1), task.Jitter(slowestPoll)); poll > pause && (!watching || w.Yielding()) {
 		pause, w.poll = poll, w.polls.NextBackOff()
 	}
