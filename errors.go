@@ -41,13 +41,16 @@ var (
 type HeldError struct {
 	Name   string
 	Holder string // who has the lock
-	Token  Token  // the token of that holder's grant
+	Token  Token  // the token of that holder's grant; 0, with no Holder, if a wait ended while the lock was changing hands
 	// RetryAfter is a jittered suggestion, above zero and at most one TTL. It is not the lease's time left:
 	// [Client.Inspect] gives that.
 	RetryAfter time.Duration
 }
 
 func (e *HeldError) Error() string {
+	if e.Token == 0 {
+		return fmt.Sprintf("etcdlock: %q is going to a waiter that came earlier", e.Name)
+	}
 	return fmt.Sprintf("etcdlock: %q is held by %q with token %d", e.Name, e.Holder, e.Token)
 }
 

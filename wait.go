@@ -81,6 +81,8 @@ func (c *Client) wait(ctx context.Context, req *acquireRequest) (*Lock, error) {
 		return lock, err
 	case !req.asked.IsZero() && errors.Is(err, errQueued) && !errors.Is(err, errBehind): // It had its turn.
 		return nil, hedge.ErrNoAnswer
+	case errors.Is(err, errBehind): // The name is as good as held, and callers tell that by ErrHeld.
+		return nil, c.heldError(Grant{Name: req.names[0]})
 	}
 	return nil, err
 }

@@ -86,7 +86,7 @@ func (l *lease) awaitRenewal() bool {
 	l.manager.mu.Lock()
 	defer l.manager.mu.Unlock()
 	idle := time.Since(l.idleSince)
-	if l.size() == 0 && (l.retired || idle >= mainIdle || idle >= otherIdle && !l.isMain()) {
+	if l.retired && len(l.keys) == 0 || l.size() == 0 && (idle >= mainIdle || idle >= otherIdle && !l.isMain()) {
 		l.stop(ErrAgain)
 	}
 	return l.check() == nil && l.ctx.Err() == nil

@@ -74,19 +74,12 @@ func (l *lease) keepSweeping() {
 		if inFlight {
 			l.queueBehindWrites(slices.Collect(maps.Keys(suspects))[0])
 		}
-		var listed store.LeaseState
-		var listErr error
-		if list && len(suspects) == 0 {
-			listed, listErr = m.cfg.Store.Lease(l.ctx, l.id, true)
-		}
-		err := l.sweep(suspects, listed.Keys)
+		err := l.sweep(suspects, nil) // They go first, so that a list which hangs cannot hold them up.
+		swept.fire()
+		whole := list && err == nil && l.sweepListed() == nil
 		m.mu.Lock()
 
-		swept.fire()
-		switch {
-		case list && len(suspects) > 0: // The suspects went first, so that a list which hangs cannot hold them up.
-			l.list = true
-		case list && listErr == nil && err == nil:
+		if whole {
 			l.dueSince = time.Time{}
 		}
 		if err == nil {
@@ -106,6 +99,14 @@ func (l *lease) keepSweeping() {
 	}
 	l.sweeping = false
 	l.swept.fire()
+}
+
+func (l *lease) sweepListed() error {
+	state, err := l.manager.cfg.Store.Lease(l.ctx, l.id, true)
+	if err != nil {
+		return err
+	}
+	return l.sweep(nil, state.Keys)
 }
 
 // queueBehindWrites makes a write that changes nothing. A read can overtake the put of a call that was just cancelled, and

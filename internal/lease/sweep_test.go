@@ -109,3 +109,18 @@ func TestSecondCallerAwaitsARequestInFlight(t *testing.T) {
 		}
 	})
 }
+
+func TestStreamOfAbandonedKeysDoesNotStarveTheList(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		id := f.hold(ttl, "held").ID()
+		f.put("orphan", id, token)
+		f.with(func(s *script) { s.listed, s.readAfter = []string{"orphan"}, time.Second })
+		for range 100 {
+			f.reserve(ttl, "timed out").Abandon(0)
+			time.Sleep(300 * time.Millisecond)
+		}
+		if f.wantDeleted("orphan"); f.hold(ttl, "next").ID() != id {
+			t.Error("the lease was retired")
+		}
+	})
+}

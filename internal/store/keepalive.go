@@ -48,9 +48,21 @@ func (s *Store) KeepAlive(ctx context.Context, id clientv3.LeaseID) (LeaseState,
 	})
 }
 
-// checkRenewable finds out before the first grant whether its lease could be renewed. Any lease ID will do for that.
+// checkRenewable finds out before the first grant whether its lease could be renewed. Any lease ID will do for that. In a
+// burst one caller asks at a time.
 func (s *Store) checkRenewable(ctx context.Context) error {
 	if s.etcd.Username == "" || s.renewable.Load() {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, hedge.Timeout)
+	defer cancel()
+	select {
+	case s.checking <- struct{}{}:
+		defer func() { <-s.checking }()
+	case <-ctx.Done():
+		return hedge.ErrNoAnswer
+	}
+	if s.renewable.Load() {
 		return nil
 	}
 	_, err := s.KeepAlive(ctx, newLeaseID())

@@ -50,7 +50,8 @@ type Store struct {
 	spare     atomic.Pointer[conn]   // the dialled connection that renews while the borrowed one is failing; set under mu
 	namespace atomic.Pointer[string] // what the etcd client puts before each key; nil until a lease's keys have shown it
 	dials     atomic.Uint32
-	renewable atomic.Bool // a keepalive has been answered
+	renewable atomic.Bool   // a keepalive has been answered
+	checking  chan struct{} // full while one is being sent to find that out
 
 	mu       sync.Mutex
 	inquiry  *inquiry // the latest
@@ -60,7 +61,7 @@ type Store struct {
 
 // New does no I/O.
 func New(cfg Config) *Store {
-	s := &Store{cfg: cfg, etcd: cfg.Etcd}
+	s := &Store{cfg: cfg, etcd: cfg.Etcd, checking: make(chan struct{}, 1)}
 	s.Cluster = NewCluster(cfg.ClusterID, func() int { return len(s.endpoints()) }, func() { s.inquire(looked) })
 	send := func(ctx context.Context, keys []string) ([]Read, error) { return s.sendReads(ctx, s.borrowed, keys) }
 	s.Hedger = &hedge.Hedger{
