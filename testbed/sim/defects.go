@@ -13,9 +13,6 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/campaign/defect"
 )
 
-// enoughCatches gives a rough rate, without running every seed on a defect that most of them catch.
-const enoughCatches = 3
-
 // catchDefects builds this program anew for each defect, and fails unless some seed catches each.
 func catchDefects(ctx context.Context, opts options, out io.Writer) error {
 	var missed []defect.Defect
@@ -51,35 +48,29 @@ func catch(ctx context.Context, d defect.Defect, opts options, out io.Writer) (b
 		return false, fmt.Errorf("go build: %w\n%s", err, output)
 	}
 	var first outcome
-	var seeds, catches int
 	broken := map[check.Rule]int{}
 	for o, err := range outcomes(ctx, program, opts, seedRange(opts)) {
 		if err != nil {
 			return false, err
 		}
-		if seeds++; len(o.Failures) > 0 {
+		if len(o.Failures) > 0 {
 			broken[o.Failures[0].Rule]++
 		}
-		if o.Failures = breaches(o, d.Breaks()); len(o.Failures) == 0 {
-			continue
-		}
-		if catches++; catches == 1 || o.Seed < first.Seed {
+		if o.Failures = breaches(o, d.Breaks()); len(o.Failures) > 0 {
 			first = o
-		}
-		if catches == enoughCatches {
 			break
 		}
 	}
-	if catches == 0 {
-		fmt.Fprintf(out, "%s: not caught by %s in %d seeds; seeds that broke other rules: %v\n", d, d.Breaks(), seeds, broken)
+	if first.Failures == nil {
+		fmt.Fprintf(out, "%s: not caught by %s; seeds that broke other rules: %v\n", d, d.Breaks(), broken)
 		return false, nil
 	}
 	if err := report(io.Discard, first, opts.out, string(d)); err != nil {
 		return false, err
 	}
 	again, err := replay(ctx, program, opts, first)
-	fmt.Fprintf(out, "%s: caught by %d of %d seeds; first by seed %d, and again in %d of %d replays\n  %s\n",
-		d, catches, seeds, first.Seed, again, opts.replays, headline(first.Failures[0]))
+	fmt.Fprintf(out, "%s: caught by seed %d, and again in %d of %d replays\n  %s\n",
+		d, first.Seed, again, opts.replays, headline(first.Failures[0]))
 	return true, err
 }
 
