@@ -85,7 +85,7 @@ func checkLinearizable(f *facts, cfg Config, r *Report) {
 		if c.Grant.Name != "" && all[c.Grant.Name] == nil {
 			all[c.Grant.Name] = []porcupine.Operation{} // so that List speaks of it too
 		}
-		told := c.granted() || c.ret.Outcome == history.Held || c.Op == history.OpDetach && c.ret.Outcome == history.OK
+		told := c.granted() || c.ret.Outcome == history.Held && !c.gaveWay() || c.Op == history.OpDetach && c.ret.Outcome == history.OK
 		if told && (f.byGrant[c.ret.Grant] == nil || c.ret.Grant.Name != c.Grant.Name) {
 			r.Failf(Linearizable, "%s's %s of %s told of %v, which etcd never stored there",
 				c.Process, c.Op, c.Grant.Name, c.ret.Grant)

@@ -24,6 +24,11 @@ func (c *call) waits() bool {
 	return c.Op.Acquires() && c.Op != history.OpTryAcquire && (c.MaxWait == nil || *c.MaxWait > 0)
 }
 
+// gaveWay reports whether a wait ended while it was leaving a free name to a runner-up. Its refusal then names no record.
+func (c *call) gaveWay() bool {
+	return c.waits() && c.ret.Outcome == history.Held && c.ret.Grant.Token == 0
+}
+
 // patientUntil returns when the call ended, or came so near to its limit that it may ask as TryAcquire does.
 func (c *call) patientUntil() history.Time {
 	until := c.ret.At
@@ -40,6 +45,9 @@ func (c *call) patientUntil() history.Time {
 // clearly later may be served before it, if both are calm. A DoAny has no place of its own, but gives way.
 func checkTurns(f *facts, r *Report) {
 	for _, c := range f.calls {
+		if c.gaveWay() && !c.ret.Cancelled && !f.troubled(c.Process, c.At, c.ret.At) {
+			r.Failf(Turn, "%s ran out of time for %s at %v because of a hint alone", c.ID, c.Grant.Name, c.ret.At)
+		}
 		if !c.waits() || c.Op == history.OpDoAny {
 			continue
 		}

@@ -36,8 +36,11 @@ func TestWaitersHaveTheirTurn(t *testing.T) {
 		"overtaken by TryAcquire":        {then: func(s *story) { overtake(s, 3000, history.Event{Op: history.OpTryAcquire}) }},
 		"overtaken by a call at its end": {then: func(s *story) { overtake(s, 3000, history.Event{Op: history.OpAcquire, Until: ms(5100)}) }},
 		"overtaken in trouble":           {then: func(s *story) { overtake(s, 3000, acquire); s.trouble(300, 600) }},
-		"delayed by a second":            {then: func(s *story) { s.hint(150, 11); s.serve(200, 6200, second, acquire) }},
-		"delayed for longer":             {broken: true, then: func(s *story) { s.hint(150, 11); s.serve(200, 6600, second, acquire) }},
+		"refused for a hint alone": {broken: true, then: func(s *story) {
+			s.callWith(5100, 5200, acquire, history.Event{Outcome: history.Held})
+		}},
+		"delayed by a second": {then: func(s *story) { s.hint(150, 11); s.serve(200, 6200, second, acquire) }},
+		"delayed for longer":  {broken: true, then: func(s *story) { s.hint(150, 11); s.serve(200, 6600, second, acquire) }},
 		"delayed twice by one hint": {broken: true, then: func(s *story) {
 			s.hint(150, 11)
 			s.serve(200, 6000, second, acquire)
