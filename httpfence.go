@@ -36,7 +36,7 @@ const maxReadAhead = 64 << 10
 // had begun is aborted, with [http.ErrAbortHandler]. And if next still reports success, with a status below 400 and up
 // to 64 KiB of body, that response is sent, unless the method is GET.
 //
-// The ResponseWriter that next gets is an [http.Flusher] and an [http.Hijacker], and works with
+// The ResponseWriter that next gets is an [http.Flusher], an [http.Hijacker] and an [http.CloseNotifier], and works with
 // [http.ResponseController].
 //
 // A request whose client has gone stops waiting. Over HTTP/1 the server notices that only once the body has been read,

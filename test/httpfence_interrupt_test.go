@@ -189,6 +189,47 @@ func TestInterruptionClosesAHijackedConnection(t *testing.T) {
 	equal(t, "the old holder's answer", <-old, "cut off")
 }
 
+func TestHandlerThatWaitsOnCloseNotifyIsInterrupted(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
+		h := behindOneFence(func(w http.ResponseWriter, r *http.Request) {
+			if r.URL.Path == "/stream" {
+				<-w.(interface{ CloseNotify() <-chan bool }).CloseNotify()
+			}
+		})
+		old := make(chan int)
+		go func() { old <- serveWithTokens(h, "/stream", "5").Code }()
+		synctest.Wait()
+		equal(t, "the successor's status", serveWithTokens(h, "/", "6").Code, http.StatusOK)
+		equal(t, "the old holder's status", <-old, http.StatusPreconditionFailed)
+	})
+}
+
+// lateBody is a client that resumes after an hour.
+type lateBody struct{}
+
+func (lateBody) Read(p []byte) (int, error) {
+	time.Sleep(time.Hour)
+	return copy(p, "late"), nil
+}
+
+// Only the race detector sees this fail.
+func TestDrainingAnInterruptedBodyDoesNotRaceWithTheAbandonedRead(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
+		h := behindOneFence(func(_ http.ResponseWriter, r *http.Request) {
+			if r.URL.Path == "/upload" {
+				_, _ = r.Body.Read(make([]byte, 512))
+				_, err := io.Copy(io.Discard, r.Body)
+				equal(t, "whether the drain is told", errors.Is(err, etcdlock.ErrStale), true)
+			}
+		})
+		req, old := httptest.NewRequest(http.MethodPut, "/upload", lateBody{}), httptest.NewRecorder()
+		req.Header.Set(etcdlock.TokenHeader, "5")
+		time.AfterFunc(time.Minute, func() { serveWithTokens(h, "/", "6") })
+		h.ServeHTTP(old, req)
+		equal(t, "the old holder's status", old.Code, http.StatusPreconditionFailed)
+	})
+}
+
 func TestExchangeThatIsNotInterruptedPassesUnchanged(t *testing.T) {
 	t.Parallel()
 	sent := make([]byte, 300_001)

@@ -25,7 +25,7 @@ func ServeHTTP(g *Gate, call Call, next http.Handler, w http.ResponseWriter, r *
 	if err != nil {
 		return err
 	}
-	out := &response{w: w, handler: handler, header: w.Header().Clone()}
+	out := &response{w: w, ctx: ctx, handler: handler, header: w.Header().Clone()}
 	in := r.WithContext(ctx)
 	if r.Body != nil && r.Body != http.NoBody {
 		in.Body = &requestBody{body: r.Body, handler: handler}
@@ -48,6 +48,9 @@ type requestBody struct {
 }
 
 func (b *requestBody) Read(p []byte) (int, error) {
+	if err := b.handler.Err(); err != nil { // An abandoned read keeps the buffer, and growing it would copy it.
+		return 0, err
+	}
 	size := min(len(p), maxCopy)
 	b.buf = slices.Grow(b.buf[:0], size)
 	buf := b.buf[:size]
@@ -65,6 +68,7 @@ func (b *requestBody) Close() error {
 // write may still be reading the real one.
 type response struct {
 	w       http.ResponseWriter
+	ctx     context.Context // the handler's
 	handler *Handler
 	header  http.Header
 	buf     []byte
@@ -135,6 +139,13 @@ func (r *response) FlushError() error {
 	r.incomplete = r.holdBack(http.StatusOK)
 	_, err := r.handler.IO(func() (int, error) { return 0, http.NewResponseController(r.w).Flush() })
 	return err
+}
+
+// CloseNotify is for routers that take it for granted, and panic without it, since every server's ResponseWriter has it.
+func (r *response) CloseNotify() <-chan bool {
+	gone := make(chan bool, 1)
+	context.AfterFunc(r.ctx, func() { gone <- true })
+	return gone
 }
 
 // Hijack returns a connection that an interruption closes.
