@@ -41,8 +41,8 @@ func brokenPipe(t *testing.T) *os.File {
 	return writer
 }
 
+// etcd has only a second to answer, so this test runs alone.
 func TestABrokenPipeChangesNoExitCode(t *testing.T) {
-	t.Parallel()
 	held, free, pipe := unique("pipe"), unique("pipe"), brokenPipe(t)
 	rival(t, held)
 	for _, test := range []struct {

@@ -56,8 +56,8 @@ func TestAnUnreachableEtcdIsNamed(t *testing.T) {
 	}
 }
 
+// The outage has to begin well before the wait ends, so this test runs alone.
 func TestAWaitThatEndsInAnOutageIsNotReportedAsHeld(t *testing.T) {
-	t.Parallel()
 	c, link := newConsole(t), cluster.Link()
 	rival(t, c.name)
 	// The wait ends before any request has had its 5 s.
@@ -67,8 +67,8 @@ func TestAWaitThatEndsInAnOutageIsNotReportedAsHeld(t *testing.T) {
 	c.wantCode("69")
 }
 
+// etcd has only a second or two more than the link takes to answer, so this test runs alone.
 func TestAShortWaitOnASlowLinkIsNotReportedAsAnOutage(t *testing.T) {
-	t.Parallel()
 	name, link := unique("slow"), cluster.Link()
 	rival(t, name)
 	link.Delay(1200 * time.Millisecond)

@@ -5,8 +5,8 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -75,18 +75,22 @@ func TestListReadsNotesByThePage(t *testing.T) {
 		}
 		return reply, err
 	}))
+	// One lock is the library's. The others copy its note's format, since so many grants at once would starve other tests.
 	client, err := etcdlock.New(server.Client(), etcdlock.Config{TTL: 10 * time.Minute})
 	check(t, err)
-	var grants sync.WaitGroup
-	for i := range locks {
-		grants.Go(func() {
-			if _, err := client.Acquire(patiently(t), fmt.Sprint(i), etcdlock.WithNote(fmt.Sprint("for ", i))); err != nil {
-				t.Error(err)
-			}
-		})
-	}
-	grants.Wait()
+	_, err = client.Acquire(patiently(t), "0", etcdlock.WithNote("for 0"))
+	check(t, err)
 	client.Close()
+	var puts []clientv3.Op
+	for i := 1; i < locks; i++ {
+		name := fmt.Sprint(i)
+		puts = append(puts, clientv3.OpPut(client.Key(name), "me"),
+			clientv3.OpPut("/etcdlock/notes/"+name, "2026-03-02T09:00:00.123456789Z for "+name))
+	}
+	for batch := range slices.Chunk(puts, 128) {
+		_, err = server.Client().Txn(patiently(t)).Then(batch...).Commit()
+		check(t, err)
+	}
 	_, err = server.Client().Put(patiently(t), fmt.Sprintf("/etcdlock/%02d/7", etcdlock.Shard("7")), "a later holder")
 	check(t, err)
 

@@ -17,8 +17,8 @@ import (
 	"github.com/etcdlock/etcdlock"
 )
 
+// Under a short -w etcd has only a second to answer, so the scripts run beside no other test.
 func TestScripts(t *testing.T) {
-	t.Parallel()
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata",
 		Setup: func(env *testscript.Env) error {
