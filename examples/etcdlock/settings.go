@@ -85,6 +85,12 @@ func (s *settings) load() error {
 	if len(unused) > 0 {
 		say("%s ignores %s; see %s --help", s.command.Name(), strings.Join(unused, ", "), s.command.CommandPath())
 	}
+	// Status and list first see whether the answer is empty.
+	if command := s.command.Name(); len(s.args) > 0 && command != "status" && command != "list" {
+		if slip := s.keyForName(s.args[0]); slip != nil {
+			say("%v", slip)
+		}
+	}
 	return nil
 }
 

@@ -56,9 +56,6 @@ func (w *waiting) tell(format string, args ...any) {
 }
 
 func (w *waiting) acquire(ctx context.Context, client *etcdlock.Client, name string) (lock *etcdlock.Lock, err error) {
-	if slip := w.keyForName(name); slip != nil {
-		say("%v", slip)
-	}
 	defer func() {
 		if err == nil {
 			w.tell("getting lock took %.6f seconds", time.Since(w.began).Seconds())

@@ -17,9 +17,6 @@ func watchCommand(s *settings, flags *pflag.FlagSet) runner {
 	asJSON := flags.Bool("json", false, "print a JSON object on each line")
 	return func(args []string) error {
 		name := args[0]
-		if slip := s.keyForName(name); slip != nil {
-			say("%v", slip)
-		}
 		return s.withClient(func(ctx context.Context, client *etcdlock.Client) error {
 			// The next write may be days away, and "watch NAME | grep -m1 free" would not end until then.
 			ctx, cancel := context.WithCancelCause(ctx)
