@@ -56,8 +56,10 @@ func (s *settings) withClient(use action) error {
 // connect returns a Client. Under a timeout or -w, it tries until a quorum has answered or the shorter limit has passed.
 func (s *settings) connect(ctx context.Context, timeout time.Duration) (client *etcdlock.Client, err error) {
 	s.began = time.Now()
-	if limit := max(s.maxWait, answerTime); s.maxWait > 0 {
-		timeout = min(cmp.Or(timeout, limit), limit)
+	// A --dial-timeout that comes from the environment was set for etcdctl, and must not cut a wait short.
+	if limit := max(s.maxWait, answerTime); s.maxWait > 0 &&
+		(timeout == 0 || timeout > limit || !s.command.Flags().Changed("dial-timeout")) {
+		timeout = limit
 	}
 	ctx, cancel := within(ctx, timeout)
 	defer cancel()

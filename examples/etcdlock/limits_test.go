@@ -8,6 +8,8 @@ import (
 	"os/exec"
 	"regexp"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -61,6 +63,39 @@ func TestATimeLimitOutsideHoldsWhileEtcdIsSilent(t *testing.T) {
 	}
 }
 
+// This test times the command, so it runs alone.
+func TestASignalCutsShortAReleaseThatHasBegun(t *testing.T) {
+	var once sync.Once
+	var armed atomic.Bool
+	releasing := make(chan struct{})
+	stalled := etcdtest.New(t, etcdtest.WithConfig(func(c *embed.Config) {
+		c.GRPCAdditionalServerOptions = append(c.GRPCAdditionalServerOptions, grpc.ChainUnaryInterceptor(
+			func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+				if txn, ok := request.(*pb.TxnRequest); ok && armed.Load() && strings.Contains(txn.String(), "request_delete_range") {
+					once.Do(func() { close(releasing) })
+					<-ctx.Done()
+					return nil, ctx.Err()
+				}
+				return handle(ctx, request)
+			}))
+	}))
+	p := start(t, stalled.Endpoints(), "run", "--ttl", "1m", "x", "sh", "-c", "echo $$; exec sleep 60")
+	job := p.pid()
+	armed.Store(true)
+	kill(job, syscall.SIGKILL)
+	select {
+	case <-releasing:
+	case <-time.After(patient):
+		t.Fatal("no release came")
+	}
+	began := time.Now()
+	p.signal(syscall.SIGTERM)
+	p.wantExit(137, "no answer.*after the job had ended")
+	if took := time.Since(began); took > 4500*time.Millisecond { // A request's own limit is 5 s.
+		t.Errorf("it took %v; want about 3s", took)
+	}
+}
+
 func TestAWaitThatBeginsInAnOutageLastsItsTime(t *testing.T) {
 	t.Parallel()
 	open, secured := cluster.Link(), withPasswords(t).Link()
@@ -69,6 +104,8 @@ func TestAWaitThatBeginsInAnOutageLastsItsTime(t *testing.T) {
 	waits := []*invocation{
 		start(t, open.Endpoints(), "run", "-w", "60", unique("outage"), "echo", "ran"),
 		start(t, secured.Endpoints(), "run", "-w", "60", "--user", "alice:"+password, "x", "echo", "ran"),
+		startCommand(t, append(environment(open.Endpoints()), "ETCDCTL_DIAL_TIMEOUT=3s"), binary,
+			"run", "-w", "60", unique("outage"), "echo", "ran"),
 	}
 	began := time.Now()
 	short := start(t, open.Endpoints(), "run", "-w", "7", "-E", "0", "x", "true")
@@ -83,8 +120,8 @@ func TestAWaitThatBeginsInAnOutageLastsItsTime(t *testing.T) {
 	}
 }
 
+// etcd has only two seconds more than the link takes to answer, so this test runs alone.
 func TestAShortWaitTakesAFreeLockOnASlowLink(t *testing.T) {
-	t.Parallel()
 	link := cluster.Link()
 	link.Delay(time.Second) // Connecting takes two round trips, and a first grant three more.
 	start(t, link.Endpoints(), "run", "-w", "4", "--ttl", "1m", unique("slow"), "true").wantExit(0, "")

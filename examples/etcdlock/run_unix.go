@@ -62,13 +62,13 @@ func run(s *settings, o runOptions) error {
 		}
 
 		// Whoever sent a shutdown signal, such as timeout(1), is waiting. Then etcd gets only the time for an election.
-		var limit time.Duration
-		if ctx.Err() != nil {
-			limit = 2 * answerTime
-		}
-		ctx, cancel := within(context.WithoutCancel(ctx), limit)
+		releasing, cancel := context.WithCancel(context.WithoutCancel(ctx))
 		defer cancel()
-		switch err := lock.Release(ctx); {
+		context.AfterFunc(ctx, func() { time.AfterFunc(2*answerTime, cancel) })
+		if err = lock.Release(releasing); errors.Is(err, context.Canceled) {
+			err = fmt.Errorf("release %q: %w", o.name, s.conn.Explain(etcdlock.ErrUnavailable))
+		}
+		switch {
 		case errors.Is(err, etcdlock.ErrLost) && !lingers:
 			return err
 		case end.Problem != "":
