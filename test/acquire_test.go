@@ -95,7 +95,6 @@ func TestSimilarNamesAreUnrelated(t *testing.T) {
 }
 
 func TestWarmCallsAreOneRoundTripEach(t *testing.T) {
-	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	r.rival().lock("taken")
 	r.warm()

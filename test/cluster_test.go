@@ -97,7 +97,6 @@ func (r *rig) firstLockCosts(want string) {
 }
 
 func TestClientWithOneEndpointAsksNothingAboutItsCluster(t *testing.T) {
-	t.Parallel()
 	newRig(t, etcdlock.Config{TTL: longTTL}).firstLockCosts("Read LeaseGrant Txn Txn")
 }
 

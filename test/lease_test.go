@@ -160,7 +160,6 @@ func TestLostLockThatIsNeverReleasedLeavesNoNote(t *testing.T) {
 }
 
 func TestRefusalOfANameThatTheClientHoldsCostsOneRead(t *testing.T) {
-	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	r.begin(byDo("x"))
 	r.costs("Read", func() { isError(t, r.Do(t.Context(), "x", nothing, etcdlock.WithMaxWait(0)), etcdlock.ErrHeld) })

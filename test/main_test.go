@@ -30,7 +30,8 @@ var shared *etcdtest.Cluster
 
 func TestMain(m *testing.M) {
 	// The tests mostly wait for leases, so more of them can run at once than there are cores. A flag still wins.
-	// Those with a burst of calls are not parallel: on a small machine they would starve the rest.
+	// Those with a burst of calls are not parallel: on a small machine they would starve the rest. Nor are the
+	// short ones that time a call or count its requests, which the rest would slow.
 	if err := flag.Set("test.parallel", "12"); err != nil {
 		log.Fatal(err)
 	}

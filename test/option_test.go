@@ -14,7 +14,6 @@ import (
 )
 
 func TestMaxWaitEndsWithTheRefusalAndNoContextError(t *testing.T) {
-	t.Parallel()
 	eachWay(t, func(t *testing.T, take way) {
 		r := newRig(t, etcdlock.Config{TTL: longTTL})
 		r.warm()
@@ -54,7 +53,6 @@ func TestMaxWaitEndsWithTheOutageAndNoContextError(t *testing.T) {
 }
 
 func TestMaxWaitHoweverShortGetsAFreeLockAndDoesNotBoundTheWork(t *testing.T) {
-	t.Parallel()
 	eachWay(t, func(t *testing.T, take way) {
 		r := newRig(t, etcdlock.Config{RenewEvery: 200 * time.Millisecond})
 		r.warm()
@@ -151,7 +149,6 @@ func TestMinHoldOutlastsTheLossOfAnotherName(t *testing.T) {
 
 // The lease that the record is moved to lasts at least a second.
 func TestMinHoldIsExactWhileTheClientLives(t *testing.T) {
-	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	const d = 200 * time.Millisecond
 	promptly(t, d+2*notice, func() time.Duration {

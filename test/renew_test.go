@@ -39,7 +39,7 @@ func (r *rig) lockMany(n int) []*etcdlock.Lock {
 
 func TestManagedRenewalIsOneRoundTripAndNeverWritesTheRecord(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, etcdlock.Config{RenewEvery: 500 * time.Millisecond})
+	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: 500 * time.Millisecond})
 	lock := r.lock("x")
 	// A keepalive and a read are both sent while no reply comes, so neither waits for the other.
 	r.awaitEvents(etcdlock.EventRenewed, 1)

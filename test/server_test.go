@@ -117,10 +117,8 @@ func TestEverythingGoesOnWhenTheAuthTokenExpires(t *testing.T) {
 	lock := r.lock("x")
 	r.awaitEvents(etcdlock.EventRenewed, 1)
 	logins := r.sent("Authenticate")
+	eventually(t, "the token to expire", func() bool { return r.sent("Authenticate") > logins })
 	outlive(t, lock)
-	if r.sent("Authenticate") == logins {
-		t.Fatal("the token never expired")
-	}
 	watches := r.sent("watching")
 	second := r.lock("y")
 	eventually(t, "a new watch beside the old stream", func() bool { return r.sent("watching") > watches })
