@@ -145,7 +145,7 @@ func read(ctx context.Context, locks *etcdlock.Client, work func(context.Context
 	if err != nil {
 		return err
 	}
-	defer gate.Release(ctx)
+	defer func() { _ = gate.Release(ctx) }()
 	return locks.DoAny(ctx, seats, func(ctx context.Context, seat etcdlock.Grant) error {
 		_ = gate.Release(ctx) // The Client retries a release that fails.
 		return work(ctx, seat)
@@ -158,6 +158,7 @@ func write(ctx context.Context, locks *etcdlock.Client, work func(context.Contex
 	})
 }
 
+//nolint:errcheck,unparam // As printed.
 func tryLock(ctx context.Context, locks *etcdlock.Client, name, owner string, ttl time.Duration) (etcdlock.Grant, error) {
 	lock, err := locks.TryAcquire(ctx, name, etcdlock.WithHolder(owner), etcdlock.WithTTL(ttl))
 	if err != nil {
