@@ -26,9 +26,9 @@ func (r *rig) detach(lock *etcdlock.Lock) etcdlock.Grant {
 }
 
 // vacate detaches a lock and releases it, and returns the lease that it had.
-func (r *rig) vacate(name string, opts ...etcdlock.Option) clientv3.LeaseID {
+func (r *rig) vacate(name string) clientv3.LeaseID {
 	r.t.Helper()
-	g, lease := r.detach(r.lock(name, opts...)), r.leaseOf(name)
+	g, lease := r.detach(r.lock(name)), r.leaseOf(name)
 	noError(r.t, r.Release(r.t.Context(), g))
 	return lease
 }
@@ -287,7 +287,7 @@ func TestLocksThatAreDetachedTogetherHaveALeaseEach(t *testing.T) {
 func TestDetachTakesANewLeaseIfTheVacatedOneChangesBeforeTheMove(t *testing.T) {
 	t.Parallel()
 	for name, change := range map[string]func(*rig, clientv3.LeaseID){
-		"the earlier key is back": func(r *rig, id clientv3.LeaseID) { r.orphan("earlier", "a", id) },
+		"the earlier key is back": func(r *rig, id clientv3.LeaseID) { r.orphan("earlier", id) },
 		"it has ended": func(r *rig, id clientv3.LeaseID) {
 			_, err := shared.Client().Revoke(t.Context(), id)
 			noError(r.t, err)

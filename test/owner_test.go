@@ -52,7 +52,7 @@ func TestRecordThatASweepHasJudgedIsNeverTakenForAGrant(t *testing.T) {
 	r := newRig(t, etcdlock.Config{Holder: "a", TTL: longTTL, RenewEvery: often})
 	lease := r.warm()
 	caught, _ := r.holdFirst(anyDelete)
-	old := r.orphan("x", "a", lease)
+	old := r.orphan("x", lease)
 	await(t, "the sweep's delete", caught)
 	lock := r.lock("x")
 	equal(t, "the token's being new", lock.Token() > old, true)
@@ -114,7 +114,7 @@ func TestCallAdoptsOnlyTheRecordThatItWouldHavePut(t *testing.T) {
 func TestDoAllAdoptsNoSetOfWhichOnlyPartIsThere(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{Holder: "a", TTL: longTTL})
-	r.orphan("x", "a", r.warm())
+	r.orphan("x", r.warm())
 	j := r.begin(byDoAll("x", "y"))
 	equal(t, "both records' being there", r.holds("x", j.Token) && r.holds("y", j.Token), true)
 }

@@ -17,10 +17,10 @@ import (
 	"github.com/etcdlock/etcdlock"
 )
 
-// orphan puts a record on a lease, as a grant that was applied late would, and returns its token.
-func (r *rig) orphan(name, holder string, lease clientv3.LeaseID) etcdlock.Token {
+// orphan puts a record of the holder "a" on a lease, as a grant that was applied late would, and returns its token.
+func (r *rig) orphan(name string, lease clientv3.LeaseID) etcdlock.Token {
 	r.t.Helper()
-	return etcdlock.Token(r.put(r.key(name), holder, clientv3.WithLease(lease)))
+	return etcdlock.Token(r.put(r.key(name), "a", clientv3.WithLease(lease)))
 }
 
 func TestLateGrantIsSweptAndEndsNoLease(t *testing.T) {
@@ -74,7 +74,7 @@ func TestSweepWorksInANamespace(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: often}).inNamespace()
 	kept, outside := r.lock("kept", etcdlock.WithNote("why")), r.outside()
-	outside.orphan("x", "a", outside.leaseOf("kept"))
+	outside.orphan("x", outside.leaseOf("kept"))
 	outside.awaitFree("x")
 	r.awaitSweep()
 	equal(t, "the keys of the lock on the same lease", len(outside.stored()), 2)
@@ -86,7 +86,7 @@ func TestLateDeleteNeverHitsALaterGrant(t *testing.T) {
 	// With one holder on one lease, the grants are as alike as they can be.
 	r := newRig(t, etcdlock.Config{Holder: "a", TTL: longTTL, RenewEvery: often})
 	lease := r.warm()
-	r.orphan("x", "a", lease)
+	r.orphan("x", lease)
 	r.put(r.cfg.Prefix+"/notes/x", "late", clientv3.WithLease(lease))
 	r.awaitEmpty()
 	noError(t, r.lock("x").Release(t.Context()))
@@ -209,7 +209,7 @@ func TestLeaseThatCannotBeSweptTakesNoNewLockAndEndsAfterItsLast(t *testing.T) {
 	r.fail(func(message any) bool {
 		return listsKeys(message) && message.(*pb.LeaseTimeToLiveRequest).ID == int64(old)
 	}, rpctypes.ErrGRPCPermissionDenied)
-	r.orphan("unseen", "a", old)
+	r.orphan("unseen", old)
 	eventually(t, "a lock on a new lease", func() bool {
 		r.awaitRenewals(1)
 		lock, lease := r.lock("x"), r.leaseOf("x")
