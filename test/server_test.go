@@ -171,8 +171,8 @@ func TestClientWithAPasswordLogsInOnceMoreForItsWatchesAndNeverForARenewal(t *te
 		if sweeps := r.sent("LeaseTimeToLive"); round > 0 {
 			eventually(t, "four idle seconds", func() bool { return r.sent("LeaseTimeToLive") >= sweeps+8 })
 		}
-		watches, lock := r.sent("watching"), r.lock("x")
-		eventually(t, "a watch", func() bool { return r.sent("watching") > watches })
+		lock := r.lock("x")
+		eventually(t, "its watch, and the one that keeps the stream open", func() bool { return r.sent("watching") >= round+2 })
 		noError(t, lock.Release(t.Context()))
 	}
 	equal(t, "the logins", r.sent("Authenticate"), 2)
