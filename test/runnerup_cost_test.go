@@ -52,7 +52,7 @@ func TestRunnerUpAloneWatchesAndOthersReadWithBackoff(t *testing.T) {
 	second := first.contender()
 	first.put(first.key("x"), "rival")
 	first.acquireLater(t.Context(), "x")
-	first.awaitWatch()
+	first.awaitHint("x")
 	began := time.Now()
 	second.acquireLater(t.Context(), "x")
 	eventually(t, "14 reads of the record and the hint", func() bool { return second.keysRead() >= 2*14 })

@@ -1,6 +1,7 @@
 package test
 
-// The life of a hint, and how little it can cost other callers.
+// The life of a hint, and how little it can cost other callers. The tests that time a wait are not parallel, so that the
+// time is the waiter's own.
 
 import (
 	"context"
@@ -75,7 +76,6 @@ func TestCallWithAShortLimitDoesNotFailBecauseOfAHint(t *testing.T) {
 }
 
 func TestCallWithAShortLimitDoesNotFailBehindACallerThatIsGivingWay(t *testing.T) {
-	t.Parallel()
 	for name, short := range map[string]func(*rig) (*etcdlock.Lock, error){
 		"WithMaxWait": func(r *rig) (*etcdlock.Lock, error) {
 			return r.Acquire(r.t.Context(), "x", etcdlock.WithMaxWait(200*time.Millisecond))
@@ -110,7 +110,6 @@ func TestWaiterWhoseHintIsRefusedStillGetsTheLock(t *testing.T) {
 }
 
 func TestWaitingCallLeavesAFreeNameToItsRunnerUpForAboutASecond(t *testing.T) {
-	t.Parallel()
 	eachWay(t, func(t *testing.T, take way) {
 		r := newRig(t, etcdlock.Config{TTL: longTTL})
 		r.warm()
@@ -137,7 +136,6 @@ func TestDoAnyTakesTheNameThatHasNoRunnerUp(t *testing.T) {
 }
 
 func TestRunnerUpThatIsPausedOrDeadDelaysAFreeNameOnce(t *testing.T) {
-	t.Parallel()
 	mostly(t, func() error {
 		r := newRig(t, etcdlock.Config{TTL: longTTL})
 		lock, paused := r.lock("x"), r.contender()
@@ -147,11 +145,11 @@ func TestRunnerUpThatIsPausedOrDeadDelaysAFreeNameOnce(t *testing.T) {
 		noError(t, lock.Release(t.Context()))
 		waited := r.waitOf(byDo("x"))
 		equal(t, "the hint's being gone", r.hintOf("x") == nil, true)
-		r.costs("Txn Txn", func() { noError(t, r.Do(within(t, soon), "x", nothing)) })
+		again := r.waitOf(byDo("x"))
 		paused.link.Heal()
 		_, err := result()
 		noError(t, err)
-		return limited(t, "the first wait", waited, aboutASecond)
+		return errors.Join(limited(t, "the first wait", waited, aboutASecond), limited(t, "the second", again, aboutASecond/2))
 	})
 }
 
@@ -163,7 +161,8 @@ func TestRunnerUpThatGivesUpTakesItsHintsAway(t *testing.T) {
 		r.put(r.key("x"), "rival")
 		ctx, cancel := context.WithCancel(t.Context())
 		result := later(func() error { return r.DoAll(ctx, []string{"x", "y"}, nothing) })
-		if r.awaitWatch(); how == "closed" {
+		r.awaitHint("x")
+		if r.awaitHint("y"); how == "closed" {
 			noError(t, r.Close())
 			isError(t, result(), etcdlock.ErrClosed)
 		}

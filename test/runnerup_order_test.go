@@ -1,6 +1,7 @@
 package test
 
-// Every waiter has its turn, in about the order in which it began to wait.
+// Every waiter has its turn, in about the order in which it began to wait. The tests that time a wait are not parallel, so
+// that the time is the waiter's own.
 
 import (
 	"context"
@@ -103,7 +104,6 @@ func TestNoneOfEightBusyClientsIsPassedForMoreThanThreeRounds(t *testing.T) {
 }
 
 func TestDistantRivalOfTwoBusyGoroutinesHasItsTurnWithinThreeSeconds(t *testing.T) {
-	t.Parallel()
 	near := newRig(t, etcdlock.Config{TTL: longTTL})
 	near.keepBusy(byDo("x"), holdFor(150*time.Millisecond))
 	near.keepBusy(byDo("x"), holdFor(150*time.Millisecond))
@@ -116,7 +116,6 @@ func TestDistantRivalOfTwoBusyGoroutinesHasItsTurnWithinThreeSeconds(t *testing.
 }
 
 func TestDoAllOfTwoBusyNamesHasItsTurnWithinThreeSeconds(t *testing.T) {
-	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	for _, name := range []string{"a", "a", "b", "b"} {
 		other := r.contender()
