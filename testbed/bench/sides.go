@@ -57,11 +57,11 @@ func (c *client) close() {
 	c.etcd.Close()
 }
 
-// newLocker has each side's way to make a contender. Ours all share the one Client.
-var newLocker = map[side]func(*client, context.Context) (locker, error){
-	ours:  func(c *client, _ context.Context) (locker, error) { return c.lock, nil },
-	mutex: (*client).newSession,
-}
+// newLocker has each side's way to make a contender.
+var newLocker = map[side]func(*client, context.Context) (locker, error){ours: (*client).shareClient, mutex: (*client).newSession}
+
+// shareClient makes a contender for our side, where all contenders share the one Client.
+func (c *client) shareClient(context.Context) (locker, error) { return c.lock, nil }
 
 // newSession makes a contender for Mutex. Two users of one session would share a key, and not exclude each other.
 func (c *client) newSession(ctx context.Context) (locker, error) {
