@@ -28,7 +28,7 @@ type trust int
 
 const (
 	unknown trust = iota
-	looked        // the endpoints have been asked, which is enough for reads and releases
+	looked        // most endpoints have one cluster, which is enough for reads and releases
 	trusted       // one cluster is known to be the right one, so locks may be granted
 )
 
@@ -177,8 +177,13 @@ func (c *Cluster) judge(views []view) (candidate uint64) {
 	case c.fixed:
 		return c.id
 	default:
-		c.follow(majority, looked)
-		return majority
+		if majority != 0 {
+			c.follow(majority, looked)
+		}
+		candidate = majority
 	}
-	return 0
+	if c.id == 0 { // The first to answer a read might be a stray, and would call a held lock free.
+		c.trust = unknown
+	}
+	return candidate
 }

@@ -65,7 +65,7 @@ func TestWhichClusterIsTrusted(t *testing.T) {
 	}{
 		"a wiped member":                   {views: []view{otherSmall, big, silent}, id: ours, trust: trusted},
 		"aliases":                          {views: []view{small, small, silent}, id: ours, candidate: ours, trust: looked},
-		"mostly dead":                      {views: []view{otherSmall, silent, silent}, trust: looked},
+		"mostly dead":                      {views: []view{otherSmall, silent, silent}, trust: unknown},
 		"two large ones and a majority":    {views: []view{otherBig, big, big}, id: ours, trust: trusted},
 		"a tie":                            {proven: true, views: []view{otherBig, big}, id: ours, trust: looked},
 		"outvoted before any lock":         {proven: true, views: []view{otherBig, otherBig, big}, id: other, trust: trusted},
