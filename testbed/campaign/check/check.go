@@ -167,7 +167,6 @@ func checkProgress(f *facts, cfg Config, r *Report) {
 		{len(f.renewals), "no Lock was seen to renew itself"}, // a lock that lapses breaks no other rule
 		{r.Batches, "no transaction served several locks"},
 		{r.Sharings, "no lease was shared"},
-		{r.Reuses, "no detached grant's lease was used again"},
 		{r.Transfers, "no transfer was made"},
 		{r.Observed, "Observe showed nothing"},
 		{r.Notes, "no note was seen"},
@@ -178,6 +177,9 @@ func checkProgress(f *facts, cfg Config, r *Report) {
 		if want.count == 0 {
 			r.Failf(Progress, "%s", want.otherwise)
 		}
+	}
+	if cfg.Exact && r.Reuses == 0 { // A short run of real processes detaches too few grants to be sure of it.
+		r.Failf(Progress, "no detached grant's lease was used again")
 	}
 	if r.Acked < cfg.MinUpdates {
 		r.Failf(Progress, "%d updates were acknowledged; want at least %d", r.Acked, cfg.MinUpdates)

@@ -575,7 +575,7 @@ func TestLittleWorkIsNoPass(t *testing.T) {
 	var s story
 	s.grant(100, first)
 	s.update(200, "1", "")
-	got := fmt.Sprint(s.check(Config{TTL: ttl, MinUpdates: 2, Timeout: time.Minute}).Failures)
+	got := fmt.Sprint(s.check(Config{TTL: ttl, MinUpdates: 2, Exact: true, Timeout: time.Minute}).Failures)
 	for _, want := range []string{
 		"1 updates were acknowledged", "no call of Renew", "renew itself", "no transaction", "no fault",
 		"was shared", "used again", "no transfer", "Observe showed", "no note", "no WithMaxWait", "no WithMinHold",
