@@ -140,10 +140,10 @@ func (s *story) renewGrant(at int, g history.Grant) {
 	s.call(at, at+20, history.OpRenew, g, history.Unknown, history.Grant{})
 }
 
-// detach has first detached at 200, to a lease.
-func (s *story) detach(lease etcdlock.Token) (detached history.Grant) {
+// detach has first detached at 200, with the token 12.
+func (s *story) detach() (detached history.Grant) {
 	detached = history.Grant{Name: first.Name, Holder: first.Holder, Token: 12}
-	s.put(205, detached, lease)
+	s.put(205, detached, detached.Token)
 	s.call(200, 210, history.OpDetach, first, history.OK, detached)
 	return detached
 }
@@ -453,7 +453,7 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.grantWith(300, other, first.Token, history.Event{})
 		}},
 		"a Detach passes": {then: func(s *story) {
-			detached := s.detach(12)
+			detached := s.detach()
 			s.call(300, 310, history.OpRenew, first, history.Lost, none)
 			s.renewGrant(4000, detached)
 			s.release(4100, detached)
@@ -464,14 +464,14 @@ func TestEachRuleFailsOnItsBreachAlone(t *testing.T) {
 			s.call(200, 210, history.OpDetach, first, history.OK, history.Grant{Name: "x", Holder: "a", Token: 9})
 		}},
 		"a detached grant that shares its lease": {broken: []Rule{Exclusive}, then: func(s *story) {
-			s.detach(12)
+			s.detach()
 			s.grantWith(300, other, 12, history.Event{})
 		}},
 		"a detached grant that is renewed unasked": {broken: []Rule{Orphans}, then: func(s *story) {
-			s.detach(12)
+			s.detach()
 			s.keepAlive(2300, 12)
 		}},
-		"a detached grant that a sweep deletes": {broken: []Rule{Removals}, then: func(s *story) { s.delete(300, s.detach(12)) }},
+		"a detached grant that a sweep deletes": {broken: []Rule{Removals}, then: func(s *story) { s.delete(300, s.detach()) }},
 		"a Renew that extends another lock": {broken: []Rule{Exclusive}, then: func(s *story) {
 			s.grantWith(300, other, first.Token, history.Event{})
 			s.renewGrant(400, first)

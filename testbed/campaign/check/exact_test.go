@@ -36,7 +36,7 @@ func TestRulesOfExactTime(t *testing.T) {
 			s.trouble(3100, 9000)
 			lose(s, 9100)
 		}},
-		"a loss to its own Detach": {broken: []Rule{Kept}, then: func(s *story) { s.detach(12); lose(s, 207) }},
+		"a loss to its own Detach": {broken: []Rule{Kept}, then: func(s *story) { s.detach(); lose(s, 207) }},
 		"endpoints refused in an outage": {then: func(s *story) {
 			hazard(s, "")
 			s.add(9100, history.Event{Kind: history.Distrust, Start: ms(9050)})
