@@ -72,7 +72,10 @@ func (f *fleet) allRows() (rows []fleetRow) {
 		{name: "role", role: true, fault: burst(10_000, defaultTTL+expirySlack), requires: noHarm(noneLeft)},
 		{name: "restart", clients: 200 + bystanders, fault: restart(10, 50*ms), requires: noHarm()},
 		{name: "refused", clients: 10, rate: 10, disk: 25 * ms, fault: refuse(200), requires: noHarm(noneLeft, noLeaseMade)},
-		{name: "hot", clients: 10, rate: 10, fault: contend(200, 15*ms, 25*s), mutex: judgedByMutex, requires: noHarm(fairTurns)},
+		{
+			name: "hot", clients: 10, rate: 10,
+			fault: contend(200, 15*ms, 25*s), recovery: 50 * s, mutex: judgedByMutex, requires: noHarm(fairTurns),
+		},
 		{name: "detach", detach: true, steady: 40 * s, ways: []way{byAcquire}, requires: noHarm()},
 	}
 	for _, n := range f.detached {
