@@ -49,7 +49,13 @@ func TestStrayClusterCausesNoLossRefusalOrGrant(t *testing.T) {
 	_, err := stray.Client().Put(t.Context(), r.key("free"), "in the stray cluster")
 	noError(t, err)
 	r.etcd.SetEndpoints(append(r.link.Endpoints(), stray.Endpoints()...)...)
-	eventually(t, "the stray cluster to answer renewals", func() bool { return strayAnswers.Load() >= 3 })
+	// A renewal that meets the stray moves to a dialled connection, and comes back only once a call has been answered.
+	renewals := len(r.reported(etcdlock.EventRenewed))
+	eventually(t, "renewals beside the stray cluster's answers", func() bool {
+		_, err := r.Inspect(t.Context(), "held")
+		noError(t, err)
+		return strayAnswers.Load() >= 3 && len(r.reported(etcdlock.EventRenewed)) >= renewals+10
+	})
 
 	for range 3 {
 		_, err := r.TryAcquire(t.Context(), "taken")
