@@ -276,6 +276,7 @@ func TestHolderOfManyNewLocksIsToldOfARemovalWithin250ms(t *testing.T) {
 			await(t, "the lock to end", last.Context().Done())
 			took := time.Since(removed)
 			noError(t, r.Close())
+			t.Logf("%d locks: %v", n, took)
 			return took
 		})
 	}

@@ -5,6 +5,7 @@ package test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -62,6 +63,24 @@ func TestRunnerUpAloneWatchesAndOthersReadWithBackoff(t *testing.T) {
 	equal(t, "its watches", second.sent("Watch"), 0)
 	equal(t, "its requests for the hint", len(second.claims()), 0)
 	atMost(t, "the keys that the runner-up reads a second", perSecond(first.keysRead), 4)
+}
+
+// The runner-up began a few revisions earlier, and other users keep the revision moving, so the waiter's turn always seems near.
+func TestWaiterBehindALongHoldBacksOffOnABusyEtcd(t *testing.T) {
+	t.Parallel()
+	r := newRigOn(t, etcdtest.New(t), etcdlock.Config{TTL: longTTL}, nil).contender()
+	r.put(r.hintKey("x"), fmt.Sprintf("%016x", r.put(r.key("x"), "rival")-2))
+	r.acquireLater(t.Context(), "x")
+	r.awaitEvents(etcdlock.EventRefused, 1)
+	writeFor := func(d time.Duration) {
+		for began, tick := time.Now(), time.Tick(10*time.Millisecond); time.Since(began) < d; <-tick {
+			r.put("another user's", "")
+		}
+	}
+	writeFor(time.Second)
+	began, read := time.Now(), r.keysRead()
+	writeFor(window)
+	atMost(t, "the keys read a second", float64(r.keysRead()-read)/time.Since(began).Seconds(), 15)
 }
 
 func TestStandbyCostsAQuietEtcdNoRaftEntryAfterALostQuorum(t *testing.T) {
