@@ -47,9 +47,10 @@ func (r *rig) writeBeside() {
 	r.t.Cleanup(func() { noError(r.t, done()) })
 }
 
+// It has an etcd of its own, since other writes would change the guess that the second waiter makes of its turn.
 func TestRunnerUpAloneWatchesAndOthersReadWithBackoff(t *testing.T) {
 	t.Parallel()
-	first := newRig(t, etcdlock.Config{TTL: longTTL}).contender()
+	first := newRigOn(t, etcdtest.New(t), etcdlock.Config{TTL: longTTL}, nil).contender()
 	second := first.contender()
 	first.put(first.key("x"), "rival")
 	first.acquireLater(t.Context(), "x")
