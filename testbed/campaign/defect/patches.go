@@ -31,7 +31,7 @@ const (
 var patches = map[Defect]patch{
 	// Grants and releases.
 	"release-without-compare": {check.Removals, true, []edit{{"release.go", "before := max(", "ch.If = nil; before := max("}}},
-	"key-reserved-twice": {check.Tokens, true, []edit{
+	"key-reserved-twice": {check.Tokens, false, []edit{
 		{reservationGo, "m.find(records...); other != nil", "m.find(records...); false"},
 	}},
 	"adopts-old-record": {check.Removals, false, []edit{
@@ -64,7 +64,7 @@ var patches = map[Defect]patch{
 	reserved = func(key string) bool { return before[key] != nil || l.hints[key] > 0 }
 	if len(keys) == 0 {`},
 	}},
-	"unswept-lease-kept": {check.Orphans, false, []edit{{leaseGo, "(l.retired || idle", "(idle"}}},
+	"unswept-lease-kept": {check.Orphans, false, []edit{{leaseGo, "if l.retired && len", "if false && len"}}},
 	"close-sweeps-locks": {check.Removals, true, []edit{
 		{"client.go", "l.end(ErrClosed)", "l.end(ErrClosed); l.reservation.Abandon(0)"},
 	}},
@@ -81,7 +81,7 @@ var patches = map[Defect]patch{
 		{unrenewedGo, " || reads[0].On(d.ID)", ""},
 		{unrenewedGo, "return read.On(d.ID) }", "return read.On(d.ID) && !reads[0].On(d.ID) }"},
 	}},
-	"detach-without-renewing": {check.Beliefs, true, []edit{
+	"detach-without-renewing": {check.Beliefs, false, []edit{
 		{unrenewedGo, "m.cfg.Store.KeepAlive(ctx, d.ID)", "m.cfg.Store.Lease(ctx, d.ID, false)"},
 	}},
 	"renew-extends-others":  {check.Exclusive, true, []edit{{"renew.go", "err == nil && !shared", "err == nil"}}},
