@@ -67,7 +67,7 @@ func checkTurns(f *facts, r *Report) {
 		for _, rec := range f.byName[c.Grant.Name] {
 			if later := rec.grant; later != nil && later.waits() && later.ID != c.ID && rec.put.from > from &&
 				rec.put.to < until && rec.put.to <= later.patientUntil() &&
-				f.keptItsPlace(c, rec.put.to) && !f.troubled(later.Process, c.At, rec.put.to) {
+				!f.leftHint(c, rec.put.to) && f.keptItsPlace(c, rec.put.to) && !f.troubled(later.Process, c.At, rec.put.to) {
 				r.Failf(Turn, "%s's %s began at %v and got %v at %v, before %s, which had waited since %v",
 					later.Process, later.Op, later.At, rec.Grant, rec.put.to, c.ID, c.At)
 			}
@@ -90,6 +90,23 @@ func (f *facts) keptItsPlace(c *call, by history.Time) bool {
 		}
 		return free >= outwaited
 	})
+}
+
+// leftHint reports whether, shortly before a time, a call's name had the hint of a worker that had died or met trouble. That
+// hint may have outlasted its wait, and so have kept the call from becoming the runner-up.
+func (f *facts) leftHint(c *call, by history.Time) bool {
+	for _, e := range slices.Backward(f.byKind[history.Hint]) {
+		if e.Grant.Name != c.Grant.Name || e.At > by {
+			continue
+		}
+		if owner := f.made(e.Lease).Process; owner != "" && (f.signs[owner].to < by || f.troubled(owner, c.At, by)) {
+			return true
+		}
+		if e.At < by.Add(-takesItsPlace) {
+			break
+		}
+	}
+	return false
 }
 
 // freeSpans returns the times in which a name had no record.

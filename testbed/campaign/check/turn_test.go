@@ -36,6 +36,11 @@ func TestWaitersHaveTheirTurn(t *testing.T) {
 		"overtaken by TryAcquire":        {then: func(s *story) { overtake(s, 3000, history.Event{Op: history.OpTryAcquire}) }},
 		"overtaken by a call at its end": {then: func(s *story) { overtake(s, 3000, history.Event{Op: history.OpAcquire, Until: ms(5100)}) }},
 		"overtaken in trouble":           {then: func(s *story) { overtake(s, 3000, acquire); s.trouble(300, 600) }},
+		"overtaken behind a dead runner-up": {then: func(s *story) {
+			s.add(140, history.Event{Kind: history.Promise, Process: "dead", Lease: 99})
+			s.hint(150, 11)
+			overtake(s, 3000, acquire)
+		}},
 		"refused for a hint alone": {broken: true, then: func(s *story) {
 			s.callWith(5100, 5200, acquire, history.Event{Outcome: history.Held})
 		}},
