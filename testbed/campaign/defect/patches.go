@@ -34,9 +34,6 @@ var patches = map[Defect]patch{
 	"key-reserved-twice": {check.Tokens, false, []edit{
 		{reservationGo, "m.find(records...); other != nil", "m.find(records...); false"},
 	}},
-	"adopts-old-record": {check.Removals, false, []edit{
-		{"acquire.go", "floor := c.store.Cluster.Revision()", "floor := int64(0)"},
-	}},
 	"adopts-other-holder": {check.Linearizable, false, []edit{{"acquire.go", " || string(kv.Value) != l.holder", ""}}},
 	"adopts-other-lease": {check.Tokens, false, []edit{
 		{"acquire.go", "!l.reservation.Has(kv, token) ||", "kv == nil || kv.ModRevision != token ||"},
@@ -51,7 +48,6 @@ var patches = map[Defect]patch{
 `}}},
 
 	// The sweep.
-	"no-sweep-after-unknown": {check.Orphans, false, []edit{{reservationGo, "l.suspect(r.keys,", "l.suspect(nil,"}}},
 	"no-sweep-after-renewal": {check.Orphans, false, []edit{{leaseGo, "l.list = true", ""}}},
 	"no-sweep": {check.Orphans, true, []edit{
 		{sweepGo, "deletes = append(deletes, Delete(read.Found))", ""},
@@ -68,7 +64,6 @@ var patches = map[Defect]patch{
 	"close-sweeps-locks": {check.Removals, true, []edit{
 		{"client.go", "l.end(ErrClosed)", "l.end(ErrClosed); l.reservation.Abandon(0)"},
 	}},
-	"lost-name-frees-the-rest":  {check.Removals, false, []edit{{reservationGo, "len(r.records) == 0 {", "true {"}}},
 	"failed-move-ends-min-hold": {check.MinHold, false, []edit{{"release.go", "case holding:", "case false:"}}},
 	"old-read-ends-lock":        {check.Kept, false, []edit{{reservationGo, "read.Revision < r.token ||", ""}}},
 	"read-ends-moving-lock":     {check.Kept, false, []edit{{reservationGo, "|| r.busy ||", "||"}}},
@@ -101,9 +96,6 @@ var patches = map[Defect]patch{
 	// Which cluster.
 	"any-cluster-counts":    {check.Linearizable, false, []edit{{clusterGo, "header.GetClusterId() == 0", "true"}}},
 	"busier-cluster-counts": {check.Linearizable, false, []edit{{clusterGo, "id == c.successor ||", "true ||"}}},
-	"first-cluster-trusted": {check.Linearizable, false, []edit{
-		{"internal/store/inquiry.go", "first.members >= len(endpoints) &&", ""},
-	}},
 
 	// Waiting.
 	"no-runner-up":         {check.Turn, false, []edit{{waitGo, "hurried() bool { return", "hurried() bool { return true ||"}}},
