@@ -59,7 +59,8 @@ func TestTheServerIsVerifiedUnlessThatIsTurnedOff(t *testing.T) {
 func TestEveryLineOfTheEndpointsIsUsed(t *testing.T) {
 	t.Parallel()
 	for _, separator := range []string{"\n", ",\n  ", "\r\n", " "} {
-		list := refusingAddress(t) + separator + cluster.Endpoints()[0] + separator
+		member := cluster.Endpoints()[0] // It has two spellings, so that most of the list leads to it.
+		list := refusingAddress(t) + separator + member + separator + strings.TrimPrefix(member, "http://") + separator
 		start(t, []string{list}, "status", "x").wantExit(0, "")
 		start(t, []string{refusingAddress(t)}, "status", "--endpoints", list, "x").wantExit(0, "")
 	}
