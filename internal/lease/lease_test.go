@@ -23,7 +23,7 @@ func TestLockEndsNineTenthsOfATTLAfterTheLastGoodRenewalWasSent(t *testing.T) {
 		if time.Sleep(8*time.Second - 1); h.lost() != nil {
 			t.Fatalf("lost early: %v", h.lost())
 		}
-		if time.Sleep(1); h.lost() == nil || strings.Contains(h.lost().Error(), "paused") {
+		if time.Sleep(time.Nanosecond); h.lost() == nil || strings.Contains(h.lost().Error(), "paused") {
 			t.Fatalf("at its deadline it has %v", h.lost())
 		}
 	})
