@@ -117,6 +117,7 @@ func (w *Wait) begin(now time.Time, revision int64) {
 	}
 	w.ticket = fmt.Sprintf("%016x %016x %08x.", w.Revision, uint64(w.Began.UnixNano()), rand.Uint32())
 	w.names, w.polls = map[string]*name{}, task.Backoff(fastestPoll, slowestPoll)
+	w.polls.Multiplier = 1.4 // Somebody must be awake to take the hint, also when holds are short.
 	w.poll = w.polls.NextBackOff()
 	// Few of a crowd go early, and the rest then find that the name has a runner-up.
 	w.leaseAt = now.Add(time.Duration(math.Cbrt(rand.Float64()) * float64(leaseAfter)))
@@ -141,6 +142,9 @@ func (w *Wait) hurried() bool { return !w.Deadline.IsZero() && !time.Now().Befor
 func (w *Wait) ahead() float64 {
 	return float64(max(w.due-w.newest, 0)) / float64(max(w.newest-w.Revision, 1))
 }
+
+// farOff reports whether more than an eighth of the wait so far is still to come, and more than about ten grants.
+func (w *Wait) farOff() bool { return w.ahead() > 1.0/8 && w.due-w.newest > 40 }
 
 // GivesWay reports whether the call must leave one of these names to its runner-up.
 func (w *Wait) GivesWay(keys []string) bool {
@@ -182,7 +186,7 @@ func (w *Wait) Forget(keys ...string) {
 // one would soon take it over.
 func (w *Wait) Claims(hasLease bool) (claims []*store.Change) {
 	now := time.Now()
-	if now.Before(w.hintAt) || w.stuckOn != nil && w.stuckOn.token == w.stuckWith || w.hurried() || w.ahead() > 1.0/8 ||
+	if now.Before(w.hintAt) || w.stuckOn != nil && w.stuckOn.token == w.stuckWith || w.hurried() || w.farOff() ||
 		!hasLease && !w.busy && now.Before(w.leaseAt) {
 		return nil
 	}
