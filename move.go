@@ -129,7 +129,7 @@ func (l *Lock) endMove(to *lease.Detached, token int64, unknown bool, err error)
 	case ended == nil:
 		l.endLocked(errMoveUnanswered)
 	case !errors.Is(ended, ErrLost): // A Release is waiting, or may come, and must not take the move for a loss.
-		l.release.done = true
+		l.release.leftToSweep = true
 		l.report(EventReleased, nil)
 	}
 	return l.reservation.Abandon(to.ID), context.Cause(l.ctx)
@@ -163,8 +163,10 @@ func (l *Lock) moveToLapsingLease(ctx context.Context) error {
 func (l *Lock) keepMoving() {
 	c := l.client
 	pauses := task.Backoff(c.store.Hedger.Delay, l.ttl)
-	for task.Sleep(c.life, min(pauses.NextBackOff(), time.Until(l.takenUntil))) && l.inMinHold() {
-		err := l.moveToLapsingLease(c.life)
+	ctx, cancel := context.WithDeadline(c.life, l.takenUntil)
+	defer cancel()
+	for task.Sleep(ctx, pauses.NextBackOff()) {
+		err := l.moveToLapsingLease(ctx)
 		if err == nil {
 			l.reservation.Drop()
 			return

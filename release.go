@@ -23,10 +23,11 @@ const (
 
 // release is how far a Lock's release has got.
 type release struct {
-	running   chan struct{} // full while a Release or a Detach is running; guards the rest
-	attempted bool
-	done      bool
-	result    error
+	running     chan struct{} // full while a Release or a Detach is running; guards the rest
+	attempted   bool
+	leftToSweep bool // the lock ended during a Detach, so its record may be on either lease
+	done        bool
+	result      error
 }
 
 // Release ends the lock's context, and then frees the lock. It returns [ErrLost] if the lock had been lost. It may be
@@ -76,6 +77,9 @@ func (l *Lock) releaseEnded(ctx context.Context) error {
 		} else {
 			task.Await(context.Background(), l.reservation.Abandon(0), clearWait)
 		}
+	case r.leftToSweep:
+		r.result = l.client.explain(ctx, "release", l.names[0], l.removeMoved(ctx))
+		r.done = r.result == nil
 	default:
 		l.attemptRelease(ctx, errors.Is(cause, ErrReleased))
 	}
@@ -131,6 +135,16 @@ func (l *Lock) attemptRelease(ctx context.Context, endedByRelease bool) {
 		r.attempted = true
 		l.report(releaseKind(err), r.result)
 	}
+}
+
+// removeMoved deletes the record from whichever lease it is on, since the sweep may not have yet. A move
+// changes its mod revision, but not the revision at which it was created.
+func (l *Lock) removeMoved(ctx context.Context) error {
+	key := l.records[0]
+	_, _, err := l.client.store.Write(ctx, time.Now(), &store.Change{
+		If: []clientv3.Cmp{clientv3.Compare(clientv3.CreateRevision(key), "=", l.token.Load())}, Delete: l.keys,
+	})
+	return err
 }
 
 // stillOurs also compares the lease, which tells this grant from one that a restored etcd has given the same token.

@@ -87,8 +87,11 @@ func (c *Cluster) Check(header *pb.ResponseHeader) error {
 func (c *Cluster) check(id, member uint64, revision int64) (doubt bool, _ error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.id == 0 && c.endpoints() > 1 { // It is a probe during the first inquiry, and must not choose the cluster.
+		return false, nil
+	}
 	mayFollow := !c.fixed && revision >= c.revision // A restore with a bump looks like this.
-	if id == c.id || mayFollow && (c.id == 0 || id == c.successor || c.endpoints() == 1) {
+	if id == c.id || mayFollow && (id == c.successor || c.endpoints() == 1) {
 		c.id, c.revision, c.strays, c.misses = id, max(c.revision, revision), nil, 0
 		return false, nil
 	}

@@ -39,6 +39,11 @@ func TestOnlyTheRightClustersAnswersCount(t *testing.T) {
 		}, 50},
 	} {
 		cluster := NewCluster(c.configured, func() int { return endpoints }, func() {})
+		if err := cluster.Check(&pb.ResponseHeader{ClusterId: stray, Revision: 1}); c.configured == 0 && (err != nil || cluster.id != 0) {
+			t.Errorf("%s: an answer before the inquiry chose cluster %d: %v", name, cluster.id, err)
+		}
+		cluster.accept(ours)
+		cluster.strays = nil
 		for i, a := range c.answers {
 			err := cluster.Check(&pb.ResponseHeader{ClusterId: a.cluster, MemberId: a.member, Revision: a.revision})
 			if transient := a.want != nil && !a.final; !errors.Is(err, a.want) || hedge.Transient(err) != transient ||
