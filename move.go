@@ -21,6 +21,7 @@ import (
 
 var (
 	errLeaseUnfit     = fmt.Errorf("%w: the lease that the lock was to move to has ended, or is in use", ErrUnavailable)
+	errMayHaveLapsed  = fmt.Errorf("%w: an unanswered attempt may have moved it, to a lease that has ended since", ErrLost)
 	errMoveUnanswered = fmt.Errorf("%w: etcd did not confirm its move to a lease of its own", ErrLost)
 )
 
@@ -145,11 +146,13 @@ func (l *Lock) moveToLapsingLease(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	token, _, err := l.move(ctx, id)
-	if errors.Is(err, errLeaseUnfit) {
+	token, unknown, err := l.move(ctx, id)
+	switch {
+	case errors.Is(err, errLeaseUnfit):
 		forget()
-	}
-	if err == nil {
+	case errors.Is(err, ErrLost) && unknown && !l.inMinHold():
+		return errMayHaveLapsed
+	case err == nil:
 		c.tasks.Go(func() {
 			if task.Sleep(c.life, time.Until(l.takenUntil)) {
 				_, _, _ = c.store.Write(c.life, time.Now(), &store.Change{If: l.recordsAt(token), Delete: l.keys})

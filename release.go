@@ -125,9 +125,9 @@ func (l *Lock) attemptRelease(ctx context.Context, endedByRelease bool) {
 		l.reservation.Abandon(0)
 	}
 
-	// A missing record is no loss if an earlier call may have deleted it, or if the lease may have run out since the
+	// A missing record is no loss if an earlier call or attempt may have removed it, or if the lease may have run out since the
 	// hold ended.
-	if errors.Is(err, ErrLost) && (r.attempted || endedByRelease && l.reservation.Over()) {
+	if errors.Is(err, ErrLost) && (r.attempted || errors.Is(err, errMayHaveLapsed) || endedByRelease && l.reservation.Over()) {
 		err = nil
 	}
 	r.done, r.result = err == nil || errors.Is(err, ErrLost), c.explain(ctx, "release", label(l.names), err)

@@ -22,7 +22,10 @@ import (
 	"github.com/etcdlock/etcdlock/internal/task"
 )
 
-var errChanged = errors.New("a key changed during the sweep")
+var (
+	errChanged  = errors.New("a key changed during the sweep")
+	errReserved = errors.New("a call has yet to adopt or delete a record that was abandoned")
+)
 
 // sweeper is the state of a lease's sweeps, of which one runs at a time.
 type sweeper struct {
@@ -88,6 +91,7 @@ func (l *lease) keepSweeping() {
 		if ending := l.term.Load().Over() || m.cfg.Life.Err() != nil || m.cfg.Store.Closed(); ending && !errors.Is(err, errChanged) {
 			break
 		}
+		l.list = l.list || list // It is still due.
 		for key, movedTo := range suspects {
 			l.suspect([]string{key}, movedTo)
 		}
@@ -137,6 +141,8 @@ func (l *lease) sweep(suspects map[string]clientv3.LeaseID, listed []string) err
 	for i, key := range keys {
 		if read := reads[i]; read.On(l.id) && !reserved(key) || suspects[key] != 0 && read.On(suspects[key]) {
 			deletes = append(deletes, Delete(read.Found))
+		} else if _, suspect := suspects[key]; suspect && read.On(l.id) && l.keys[key] != nil && l.keys[key].token == 0 {
+			err = errReserved // That call may get no answer either, so the key stays a suspect.
 		}
 	}
 	m.mu.Unlock()
@@ -152,7 +158,7 @@ func (l *lease) sweep(suspects map[string]clientv3.LeaseID, listed []string) err
 		})
 	}
 	wg.Wait()
-	return errors.Join(errs...)
+	return errors.Join(append(errs, err)...)
 }
 
 // Delete returns the change that deletes a key if it is still as it was read. However late it is applied, it cannot hit a

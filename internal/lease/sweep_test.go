@@ -124,3 +124,16 @@ func TestStreamOfAbandonedKeysDoesNotStarveTheList(t *testing.T) {
 		}
 	})
 }
+
+func TestAbandonedRecordStaysASuspectWhileAnotherCallHasItsKeyInFlight(t *testing.T) {
+	onFakeTime(t, func(_ *testing.T, f *fixture) {
+		f.script.readAfter = time.Millisecond
+		f.hold(time.Hour, "a").Abandon(0)
+		next := f.reserve(time.Hour, "a")
+		time.Sleep(time.Second)
+		f.wantDeleted()
+		next.Drop()
+		time.Sleep(2 * time.Second)
+		f.wantDeleted("a")
+	})
+}
