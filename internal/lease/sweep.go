@@ -85,6 +85,9 @@ func (l *lease) keepSweeping() {
 		if whole {
 			l.dueSince = time.Time{}
 		}
+		if whole && len(l.suspects) > 0 { // They came during this sweep.
+			l.dueSince = time.Now()
+		}
 		if err == nil {
 			continue
 		}
@@ -95,11 +98,9 @@ func (l *lease) keepSweeping() {
 		for key, movedTo := range suspects {
 			l.suspect([]string{key}, movedTo)
 		}
-		if len(suspects) > 0 {
-			m.mu.Unlock()
-			task.Sleep(m.cfg.Life, pauses.NextBackOff())
-			m.mu.Lock()
-		}
+		m.mu.Unlock()
+		task.Sleep(m.cfg.Life, pauses.NextBackOff())
+		m.mu.Lock()
 	}
 	l.sweeping = false
 	l.swept.fire()
