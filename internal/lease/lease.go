@@ -98,6 +98,7 @@ func (l *lease) renew() {
 	m := l.manager
 	renewal := store.Renewal{Lease: l.id, TTL: l.ttl, Failed: l.renewalFailed}
 	m.mu.Lock()
+	l.sweepIsDue() // It follows this renewal, however long that takes.
 	for key, r := range l.keys {
 		if r.token != 0 && slices.Contains(r.records, key) {
 			renewal.Records, renewal.Newest = append(renewal.Records, key), max(renewal.Newest, r.token)

@@ -51,11 +51,16 @@ func (l *lease) suspect(keys []string, movedTo clientv3.LeaseID) <-chan struct{}
 	return l.swept.next()
 }
 
-// startSweep's caller holds the Manager's mutex.
-func (l *lease) startSweep() {
+// sweepIsDue's caller holds the Manager's mutex.
+func (l *lease) sweepIsDue() {
 	if l.dueSince.IsZero() {
 		l.dueSince = time.Now()
 	}
+}
+
+// startSweep's caller holds the Manager's mutex.
+func (l *lease) startSweep() {
+	l.sweepIsDue()
 	if !l.sweeping {
 		l.sweeping = true
 		l.manager.cfg.Tasks.Go(l.keepSweeping)

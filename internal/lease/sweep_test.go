@@ -137,3 +137,13 @@ func TestAbandonedRecordStaysASuspectWhileAnotherCallHasItsKeyInFlight(t *testin
 		f.wantDeleted("a")
 	})
 }
+
+func TestSweepIsOverdueFromWhenItsRenewalWasDue(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.script.listErr, f.script.renewAfter = rpctypes.ErrPermissionDenied, 2*time.Second
+		f.hold(ttl, "a")
+		if time.Sleep(renewEvery + ttl + tickEvery + time.Millisecond); f.Has(ttl) {
+			t.Error("the lease still takes new locks")
+		}
+	})
+}
