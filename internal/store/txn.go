@@ -62,8 +62,8 @@ func (s *Store) Write(ctx context.Context, began time.Time, ch *Change) (out Out
 // size keeps a batch within --max-txn-ops, which bounds the number of changes plus the longest list in any one of them.
 //
 // With auth, etcd checks every key on a lease at each put, while it serves nobody. So puts on a crowded lease count for
-// more, which keeps a batch to 40,000 checks at most, and to 16,000 in a burst that fills its leases.
-func (ch *Change) size() int { return max(ch.longest()-1, len(ch.Put)*(1+max(ch.Crowd-256, 0)/64), 1) }
+// more, which keeps a batch to about 32,000 checks, or 25 ms.
+func (ch *Change) size() int { return max(ch.longest()-1, len(ch.Put)*(1+(ch.Crowd-1)/256), 1) }
 
 func (ch *Change) longest() int { return max(len(ch.If), len(ch.Put)+len(ch.Delete), len(ch.Else)) }
 
