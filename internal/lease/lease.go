@@ -64,7 +64,7 @@ func (l *lease) run() {
 	m.mu.Lock()
 	if l.term.Store(&term); err == nil && l.ctx.Err() == nil {
 		l.id, l.extendedAt = id, time.Now()
-		l.ticker = time.AfterFunc(min(tickEvery, time.Until(term.ValidUntil())), l.tick)
+		l.ticker = time.AfterFunc(untilTick(&term), l.tick)
 	} else {
 		l.stop(cmp.Or(err, ErrAgain))
 	}
@@ -148,6 +148,11 @@ func (l *lease) renewalFailed(err error) {
 	}
 }
 
+// untilTick has all leases tick together, so that a process with many wakes no more often than with one.
+func untilTick(term *Term) time.Duration {
+	return min(tickEvery-time.Duration(time.Now().UnixNano())%tickEvery, time.Until(term.ValidUntil()))
+}
+
 // tick ends the lease at its deadline, whatever its renewals are stuck in.
 func (l *lease) tick() {
 	m := l.manager
@@ -160,7 +165,7 @@ func (l *lease) tick() {
 	// If sweeps keep failing, only the lease's end can remove what they should have.
 	l.retired = l.retired || !l.dueSince.IsZero() && time.Since(l.dueSince) > l.ttl
 	if term := l.term.Load(); l.check() == nil && m.cfg.Life.Err() == nil {
-		l.ticker.Reset(min(tickEvery, time.Until(term.ValidUntil())))
+		l.ticker.Reset(untilTick(term))
 		if term.age() > l.renewEvery() { // After a suspend the renewal's own timer is behind.
 			l.renewNow()
 		}

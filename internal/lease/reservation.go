@@ -248,9 +248,14 @@ func (m *Manager) Unowned(record *mvccpb.KeyValue) bool {
 func (m *Manager) Check(records []string, reads []store.Read) {
 	var lost []Holder
 	m.mu.Lock()
+	var r *Reservation
 	for i, key := range records {
-		r, read := m.find(key), reads[i]
-		if r == nil || r.token == 0 || r.busy || read.Revision < r.token || r.Has(read.Found, r.token) {
+		if r != nil && r.lease.keys[key] != nil { // A renewal's records are all on one lease, which saves a search of the others.
+			r = r.lease.keys[key]
+		} else {
+			r = m.find(key)
+		}
+		if read := reads[i]; r == nil || r.token == 0 || r.busy || read.Revision < r.token || r.Has(read.Found, r.token) {
 			continue
 		}
 		lost = append(lost, r.holder)
