@@ -342,6 +342,9 @@ func (c *Client) inTheWay(req *acquireRequest, t target, out store.Outcome, sent
 // refuse notes that a record stood in the request's way.
 func (c *Client) refuse(req *acquireRequest, name string, record *mvccpb.KeyValue) *HeldError {
 	held := c.heldError(grantOf(name, record))
+	if req.anyOne && req.obstacle != nil && held.Token < req.obstacle.Token {
+		return held // A read of some of the names has found an older grant, which is no news.
+	}
 	if req.obstacle == nil || req.obstacle.Token != held.Token {
 		c.events.add(Event{
 			Kind: EventRefused, Grant: Grant{Name: name, Holder: req.holder}, Waited: time.Since(req.began), Err: new(*held),
