@@ -27,7 +27,7 @@ func Example() {
 }
 
 var (
-	fence   etcdlock.Fence // It lives with the resource, here a variable.
+	fence   etcdlock.Fence // A fence lives with its resource, which here is balance.
 	balance int
 )
 
@@ -94,7 +94,7 @@ func ExampleLock_Cmp() {
 	etcd, locks, ctx := shared.Client(), exampleClient("/cmp"), context.Background()
 	defer locks.Close()
 
-	wait, cancel := context.WithTimeout(ctx, 30*time.Second) // It bounds the wait, not the hold.
+	wait, cancel := context.WithTimeout(ctx, 30*time.Second) // The timeout limits the wait, and not the time the lock is held.
 	defer cancel()
 	lock, err := locks.Acquire(wait, "config")
 	if err != nil {
@@ -120,7 +120,7 @@ func ExampleLock_Detach() {
 	if _, err := lock.Detach(); err != nil {
 		log.Panic(err)
 	}
-	grant := lock.Grant() // Read it after Detach, which gives a new token. Send it to another process, as JSON.
+	grant := lock.Grant() // Read the grant after Detach, which changes the token. Send it to another process as JSON.
 
 	other := exampleClient("/detach")
 	defer other.Close()
@@ -155,7 +155,7 @@ func ExampleClient_DoAll() {
 	defer locks.Close()
 
 	err := locks.DoAll(context.Background(), []string{"a", "b"}, func(ctx context.Context, token etcdlock.Token) error {
-		// One token fences both.
+		// One token fences both names.
 		resp, err := etcd.Txn(ctx).If(locks.Cmp("a", token), locks.Cmp("b", token)).
 			Then(clientv3.OpPut("/balance/a", "90"), clientv3.OpPut("/balance/b", "110")).Commit()
 		if err != nil {
@@ -193,7 +193,7 @@ func ExampleClient_Observe() {
 
 	for leader, err := range locks.Observe(ctx, "leader") {
 		switch {
-		case errors.Is(err, etcdlock.ErrUnavailable): // The holder follows when etcd is back.
+		case errors.Is(err, etcdlock.ErrUnavailable): // Observe yields the holder again when etcd is back.
 		case err != nil:
 			log.Panic(err)
 		case leader.Token == 0:
@@ -218,7 +218,7 @@ func ExampleWithMaxWait() {
 		log.Panic(err)
 	}
 
-	backup := func(context.Context, etcdlock.Token) error { return nil } // It could take as long as it likes.
+	backup := func(context.Context, etcdlock.Token) error { return nil } // WithMaxWait does not limit the work.
 	err := locks.Do(ctx, "backup", backup, etcdlock.WithMaxWait(time.Second))
 	fmt.Println(errors.Is(err, etcdlock.ErrHeld), errors.Is(err, context.DeadlineExceeded))
 	// Output: true false
@@ -228,7 +228,7 @@ func ExampleWithMinHold() {
 	locks, ctx := exampleClient("/minhold"), context.Background()
 	defer locks.Close()
 
-	for _, host := range []string{"app-1", "app-2"} { // Their clocks strike the hour one after the other.
+	for _, host := range []string{"app-1", "app-2"} { // The hosts' clocks reach the hour at different times.
 		err := locks.Do(ctx, "hourly-report", func(context.Context, etcdlock.Token) error {
 			fmt.Println(host, "runs it")
 			return nil
@@ -255,7 +255,7 @@ func ExampleWithNote() {
 	if err != nil {
 		log.Panic(err)
 	}
-	fmt.Printf("%s: %s\n", record.Grant.Holder, record.Note) // record.Since says since when.
+	fmt.Printf("%s: %s\n", record.Grant.Holder, record.Note) // record.Since is when the lock was acquired.
 	// Output: worker-1: rolling out v2
 }
 
@@ -267,11 +267,11 @@ func ExampleWithTTL() {
 		log.Panic(err)
 	}
 
-	validUntil, err := lock.Detach() // It now lasts an hour, with nobody to renew it.
+	validUntil, err := lock.Detach() // The grant now lasts an hour without any renewal.
 	if err != nil {
 		log.Panic(err)
 	}
-	fmt.Println("trusted for", time.Until(validUntil).Round(time.Minute)) // A tenth is kept in hand.
+	fmt.Println("trusted for", time.Until(validUntil).Round(time.Minute)) // The last tenth is a safety margin.
 	// Output: trusted for 54m0s
 }
 

@@ -8,6 +8,10 @@ import (
 	"log"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
 
 	"github.com/etcdlock/etcdlock"
 )
@@ -109,4 +113,23 @@ func ExampleSQLFence_Schema() {
 	//   name BLOB CHECK (typeof(name) = 'blob') NOT NULL PRIMARY KEY,
 	//   token BIGINT NOT NULL
 	// ) WITHOUT ROWID;
+}
+
+func TestFencingPagePrintsOnlyCodeFromTheseExamples(t *testing.T) {
+	unindented := func(path string) string {
+		text, err := os.ReadFile(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return regexp.MustCompile(`(?m)^\t+`).ReplaceAllString(string(text), "")
+	}
+	blocks := regexp.MustCompile("(?s)```go(\n.*?)```").FindAllStringSubmatch(unindented("docs/fencing.md"), -1)
+	if len(blocks) == 0 {
+		t.Error("docs/fencing.md has no Go code")
+	}
+	for _, block := range blocks {
+		if !strings.Contains(unindented("fencing_example_test.go"), block[1]) {
+			t.Errorf("this code is in no example:%s", block[1])
+		}
+	}
 }

@@ -18,7 +18,7 @@ import (
 	"github.com/etcdlock/etcdlock/testbed/cluster"
 )
 
-// settleAccount is the README's first example.
+// settleAccount is the manual's example of Check, with settle in place of its UPDATE.
 func settleAccount(
 	ctx context.Context, etcd *clientv3.Client, db *sql.DB, settle func(context.Context, *sql.Tx) error,
 ) error {
@@ -37,7 +37,7 @@ func settleAccount(
 		if err != nil {
 			return err
 		}
-		defer tx.Rollback() //nolint:errcheck // as in the README
+		defer func() { _ = tx.Rollback() }()
 		if err := fence.Check(ctx, tx, "account/42", token); err != nil {
 			return err // ErrStale if the database has seen a larger token
 		}
@@ -48,7 +48,7 @@ func settleAccount(
 	})
 }
 
-func TestReadmeExampleShutsOutAnEarlierHolder(t *testing.T) {
+func TestManualsExampleShutsOutAnEarlierHolder(t *testing.T) {
 	t.Parallel()
 	b := newBank(t, plainPgx, sql.LevelDefault)
 	servers, err := cluster.Start(t.Context(), cluster.Config{Members: 1})
