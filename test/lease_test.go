@@ -48,7 +48,7 @@ func TestLocksOfEveryKindShareOneLease(t *testing.T) {
 }
 
 // Each lease that ends stalls etcd, and with auth each key on a lease slows every put on it.
-func TestBurstOfLocksUnderARoleTakesALeaseForEach500Keys(t *testing.T) {
+func TestBurstOfLocksUnderARoleTakesALeaseForEach250Keys(t *testing.T) {
 	cluster, login := withAuth(t, "/app/")
 	r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app", TTL: longTTL}, login)
 	noError(t, r.etcd.Watcher.Close())
@@ -63,7 +63,7 @@ func TestBurstOfLocksUnderARoleTakesALeaseForEach500Keys(t *testing.T) {
 		noError(t, err)
 		keys = append(keys, len(state.Keys))
 	}
-	equal(t, "the keys on each lease", fmt.Sprint(slices.Sorted(slices.Values(keys))), "[100 500 500]")
+	equal(t, "the keys on each lease", fmt.Sprint(slices.Sorted(slices.Values(keys))), "[100 250 250 250 250]")
 
 	noError(t, errors.Join(together(len(locks), func(i int) error { return locks[i].Release(t.Context()) })...))
 	r.lockMany(10)

@@ -104,15 +104,15 @@ func TestRenewalsStopWhenTheEtcdClientIsClosed(t *testing.T) {
 	})
 }
 
-func TestLocksShareLeasesOf500KeysAndIdleLeasesGo(t *testing.T) {
+func TestLocksShareLeasesOf250KeysAndIdleLeasesGo(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
 		var all []*Reservation
 		keys := map[clientv3.LeaseID]int{}
-		for i := range 1200 {
+		for i := range 600 {
 			all = append(all, f.reserve(ttl, fmt.Sprint(i)))
 			keys[all[i].ID()]++
 		}
-		if all = append(all, f.reserve(2*time.Second, "short")); fmt.Sprint(keys) != "map[1:500 2:500 3:200]" {
+		if all = append(all, f.reserve(2*time.Second, "short")); fmt.Sprint(keys) != "map[1:250 2:250 3:100]" {
 			t.Fatalf("the leases have %v keys", keys)
 		}
 		for _, r := range all {

@@ -21,8 +21,9 @@ import (
 )
 
 const (
-	// maxKeys is how many keys share a lease. With auth, etcd checks every key on a lease at each put.
-	maxKeys = 500
+	// maxKeys is how many keys share a lease. With auth, etcd checks every key on a lease at each put, and serves nobody
+	// meanwhile. A full batch of puts on full leases makes about 32,000 such checks, which take it 25 to 80 ms.
+	maxKeys = 250
 	// MaxTTLs is how many different TTLs may be in use at once.
 	MaxTTLs = 64
 	// The first lease with the configured TTL is renewed for mainIdle after its last key has gone, and others for otherIdle.

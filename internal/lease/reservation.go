@@ -119,7 +119,7 @@ func (r *Reservation) Put(ctx context.Context, began time.Time, ch *store.Change
 	l, m := r.lease, r.lease.manager
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	ch.Lease, ch.Crowd = l.id, l.size()
+	ch.Lease = l.id
 	for try := range 16 {
 		if l.check() != nil {
 			return out, unknown, ErrAgain

@@ -21,7 +21,6 @@ type Change struct {
 	Unless bool // the writes are made if the compares fail, and the reads if they hold
 	Put    []Entry
 	Lease  clientv3.LeaseID // of the puts
-	Crowd  int              // how many keys that lease has
 	Delete []string
 	Else   []string
 }
@@ -60,10 +59,7 @@ func (s *Store) Write(ctx context.Context, began time.Time, ch *Change) (out Out
 }
 
 // size keeps a batch within --max-txn-ops, which bounds the number of changes plus the longest list in any one of them.
-//
-// With auth, etcd checks every key on a lease at each put, while it serves nobody. So puts on a crowded lease count for
-// more, which keeps a batch to about 32,000 checks, or 25 ms.
-func (ch *Change) size() int { return max(ch.longest()-1, len(ch.Put)*(1+(ch.Crowd-1)/256), 1) }
+func (ch *Change) size() int { return max(ch.longest()-1, len(ch.Put), 1) }
 
 func (ch *Change) longest() int { return max(len(ch.If), len(ch.Put)+len(ch.Delete), len(ch.Else)) }
 
