@@ -79,7 +79,7 @@ func New(cfg Config) *Store {
 // newWriter allows two batches in flight: one for etcd to commit, and one that is on its way. More would only lengthen the
 // queue in which etcd's other users wait.
 func (s *Store) newWriter(send func(context.Context, []*Change) ([]Outcome, error)) *batch.Batcher[*Change, Outcome] {
-	return &batch.Batcher[*Change, Outcome]{Hedger: s.Hedger, Send: send, Slots: 2, Worth: 64, HoldBack: true, Size: (*Change).size}
+	return &batch.Batcher[*Change, Outcome]{Hedger: s.Hedger, Send: send, Slots: 2, Worth: 16, HoldBack: true, Size: (*Change).size}
 }
 
 // Closed reports whether the etcd client has been closed. Its calls then retry for seconds before they fail, and its Ctx
