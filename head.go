@@ -39,7 +39,10 @@ type head struct {
 func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 	c, req := h.client, h.req
 	defer h.leave()
-	readFirst := !req.anyOne && !h.awaitLocalRelease(waiting) || h.queue.Contended()
+	readFirst := !req.anyOne && !h.awaitLocalRelease(waiting) || req.wait.Expected.Time > 0
+	if pause := req.wait.FirstPause(); pause > 0 {
+		task.Sleep(waiting, pause)
+	}
 	var changed []int
 	for failures := 0; waiting.Err() == nil; {
 		sent := time.Now()
@@ -55,9 +58,7 @@ func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 			return lock, nil
 		case err == nil: // The callers behind this one now wait for it as they would for any rival.
 			h.queue.Answered(c.heldError(lock.Grant()), req.revision, took)
-			if h.hints != nil {
-				h.queue.Contend()
-			}
+			h.queue.Granted(req.wait.Line())
 			return lock, nil
 		case stillWaiting(err):
 			h.queue.Answered(err, req.revision, took)
@@ -142,10 +143,14 @@ func (h *head) awaitChance(ctx context.Context) (readFirst bool, changed []int) 
 // reports whether etcd answered.
 func (h *head) takeHints(ctx context.Context) (answered bool) {
 	c, req := h.client, h.req
-	claims := req.wait.Claims(c.leases.Has(req.ttl))
-	if len(claims) == 0 || req.anyOne {
+	if req.anyOne {
 		return true
 	}
+	claims := req.wait.Claims(c.leases.Has(req.ttl))
+	if len(claims) == 0 {
+		return true
+	}
+	h.watch(len(claims)+req.wait.Hints() == len(req.names)) // A runner-up's watch is then ready by the time of the answer.
 	h.queue.Asking()
 	began, err := time.Now(), c.store.Admit(ctx)
 	if h.hints == nil && err == nil {
@@ -184,19 +189,18 @@ func (h *head) watch(on bool) {
 	for _, stop := range h.unwatch {
 		stop()
 	}
-	if h.unwatch = nil; !on {
+	if h.unwatch, h.wake = nil, nil; !on {
 		return
 	}
-	if h.wake == nil {
-		h.wake, h.changed = make(chan struct{}, 1), map[int]bool{}
-	}
+	wake, changed := make(chan struct{}, 1), map[int]bool{} // An earlier watch may yet call once more.
+	h.wake, h.changed = wake, changed
 	for i, key := range h.req.records {
 		h.unwatch = append(h.unwatch, h.client.watches.Follow(key, h.req.revision, func(deleted bool) {
 			h.mu.Lock()
 			defer h.mu.Unlock()
-			h.changed[i] = deleted
+			changed[i] = deleted
 			select {
-			case h.wake <- struct{}{}:
+			case wake <- struct{}{}:
 			default:
 			}
 		}))

@@ -50,15 +50,12 @@ func (c *Client) wait(ctx context.Context, req *acquireRequest) (*Lock, error) {
 	defer q.Leave()
 	w := &waitq.Wait{Began: req.began}
 	w.Deadline, _ = waiting.Deadline()
-	if behind { // It asks etcd nothing for now, so its wait dates from what the Client has seen.
-		w.Revision = c.store.Cluster.Revision()
-	}
+	seen := c.store.Cluster.Revision()
 	if c.awaitLead(waiting, q, behind) {
 		defer q.Yield()
-		if behind && q.First() != 0 {
-			w.Revision = max(w.Revision, q.First())
-		} else {
-			w.Revision = 0
+		// A call that does not ask etcd at once dates its wait from what the Client had seen, if that is recent.
+		if w.Expected = q.Line(); behind && q.First() != 0 || w.Expected.Time > 0 {
+			w.Revision = max(seen, q.First())
 		}
 		req.wait = w
 		h := head{client: c, req: req, queue: q}

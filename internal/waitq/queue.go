@@ -14,8 +14,9 @@ type Queues struct {
 	mu     sync.Mutex // guards the queues too
 	queues map[string]*Queue
 
-	contended   string // the queue whose head was last granted as a runner-up
+	contended   string // the queue whose head was last granted after meeting others
 	contendedAt time.Time
+	line        Line
 }
 
 // A Queue is the callers that want all of some keys, or any one of them.
@@ -102,18 +103,23 @@ func (q *Queue) Answered(outcome error, revision int64, took time.Duration) {
 	}
 }
 
-// Contend notes that the head had to wait for other Clients.
-func (q *Queue) Contend() {
+// Granted notes the Line that the head has stood in.
+func (q *Queue) Granted(line Line) {
 	q.all.mu.Lock()
 	defer q.all.mu.Unlock()
-	q.all.contended, q.all.contendedAt = q.id, time.Now()
+	if line.Time > 0 || q.all.contended == q.id {
+		q.all.contended, q.all.contendedAt, q.all.line = q.id, time.Now(), line
+	}
 }
 
-// Contended reports whether that was just now. A grant request would then most likely be refused, and delay the runner-up's.
-func (q *Queue) Contended() bool {
+// Line returns the Line of the last head, if that was granted just now. Other Clients are then most likely waiting still.
+func (q *Queue) Line() Line {
 	q.all.mu.Lock()
 	defer q.all.mu.Unlock()
-	return q.all.contended == q.id && time.Since(q.all.contendedAt) < 100*time.Millisecond
+	if q.all.contended != q.id || time.Since(q.all.contendedAt) > 100*time.Millisecond {
+		return Line{}
+	}
+	return q.all.line
 }
 
 // First returns the revision of the first answer that the queue had, or 0.

@@ -32,17 +32,27 @@ const (
 	LastCall = 100 * time.Millisecond
 )
 
+// A Line is how long a wait stood behind earlier waiters, by the clock and in etcd's revisions. It is zero for a wait that met
+// nobody.
+type Line struct {
+	Time      time.Duration
+	Revisions int64
+}
+
 // A Wait is what one call knows of its place among the waiters of all Clients. It does no I/O.
 type Wait struct {
 	Began    time.Time
 	Deadline time.Time // zero if there is none
 	// Revision dates the wait. If it is 0, the first revision that the wait sees is taken.
 	Revision int64
+	// Expected is the Line of the Client's last wait for these names, if that has only just ended.
+	Expected Line
 
 	names     map[string]*name // by the hint's key
 	ticket    string
 	newest    int64 // the latest revision seen
 	due       int64 // the revision at which its turn is expected, going by the latest runner-up before it; 0 if unknown
+	line      Line
 	roundTrip time.Duration
 	changedAt time.Time // when a holder or a hint last changed
 	polls     *backoff.ExponentialBackOff
@@ -92,9 +102,12 @@ func (w *Wait) See(keys []string, records, hints []*mvccpb.KeyValue, revision in
 			w.changedAt, w.busy = now, w.busy || n.token != next.token && !n.seenAt.IsZero()
 		}
 		if served, err := strconv.ParseInt(next.ticket[:min(16, len(next.ticket))], 16, 64); err == nil && w.follows(&next) {
-			w.due = revision + w.Revision - served
-		} else if n.token == next.token { // Those before it have gone, or they would have taken the hint by now.
+			w.due, w.line = revision+w.Revision-served, Line{now.Sub(w.Began), revision - w.Revision}
+		} else if n.token == next.token && !n.seenAt.IsZero() { // Those before it have gone, or one would have the hint by now.
 			w.due = 0
+		}
+		if next.token != 0 || next.hint != 0 {
+			w.line.Time = max(w.line.Time, 1)
 		}
 		evicted = evicted || w.owns(n) && !w.owns(&next) && !w.follows(&next) && now.Sub(n.hintedAt) >= staleAfter
 		*n = next
@@ -115,6 +128,7 @@ func (w *Wait) begin(now time.Time, revision int64) {
 	if w.Revision == 0 {
 		w.Revision = revision
 	}
+	w.due = w.Revision + w.Expected.Revisions
 	w.ticket = fmt.Sprintf("%016x %016x %08x.", w.Revision, uint64(w.Began.UnixNano()), rand.Uint32())
 	w.names, w.polls = map[string]*name{}, task.Backoff(fastestPoll, slowestPoll)
 	w.polls.Multiplier = 1.4 // Somebody must be awake to take the hint, also when holds are short.
@@ -138,13 +152,35 @@ func (w *Wait) lastCall() time.Time { return w.Deadline.Add(-LastCall - 4*w.roun
 
 func (w *Wait) hurried() bool { return !w.Deadline.IsZero() && !time.Now().Before(w.lastCall()) }
 
-// ahead is the time until the call's turn, as a multiple of its wait so far. It takes revisions to go by at an even rate.
-func (w *Wait) ahead() float64 {
-	return float64(max(w.due-w.newest, 0)) / float64(max(w.newest-w.Revision, 1))
+// Line returns what the Client's next wait should expect. One lucky turn shortens that only by a quarter.
+func (w *Wait) Line() Line {
+	if least := (Line{w.Expected.Time / 4 * 3, w.Expected.Revisions / 4 * 3}); w.line.Time > 0 && w.line.Time < least.Time {
+		return least
+	}
+	return w.line
 }
 
-// farOff reports whether more than an eighth of the wait so far is still to come, and more than about ten grants.
-func (w *Wait) farOff() bool { return w.ahead() > 1.0/8 && w.due-w.newest > 40 }
+// FirstPause is how long the call waits before it asks at all. A Client that has just had its turn after standing in line
+// would otherwise be the first to ask again, and would hold up the runner-up.
+func (w *Wait) FirstPause() time.Duration {
+	return w.beforeLastCall(min(w.Expected.Time/5*4-time.Since(w.Began), slowestPoll))
+}
+
+func (w *Wait) beforeLastCall(pause time.Duration) time.Duration {
+	if w.Deadline.IsZero() {
+		return pause
+	}
+	return min(pause, time.Until(w.lastCall()))
+}
+
+// ahead is the time until the call's turn, as a multiple of its wait so far and the expected one together. It takes revisions
+// to go by at an even rate.
+func (w *Wait) ahead() float64 {
+	return float64(max(w.due-w.newest, 0)) / float64(max(w.newest-w.Revision+w.Expected.Revisions, 1))
+}
+
+// farOff reports whether more than a fiftieth of the wait is still to come, and more than about six grants.
+func (w *Wait) farOff() bool { return w.ahead() > 1.0/50 && w.due-w.newest > 24 }
 
 // GivesWay reports whether the call must leave one of these names to its runner-up.
 func (w *Wait) GivesWay(keys []string) bool {
@@ -238,12 +274,12 @@ func (w *Wait) Yielding() bool {
 // Pause returns how long to wait before reading again, for a call that is watching its names or is not, in a Client with
 // so many queues.
 //
-// One that is not watching sleeps for half of the time until its turn. That is a rough guess, so no sleep is longer than the
-// wait so far. When its turn seems near and does not come, as in a crowd that began together, it backs off, and faster if
+// One that is not watching sleeps for four fifths of the time until its turn. That is a rough guess, so no sleep is longer
+// than it has waited, or expects to. When its turn seems near and does not come, as in a crowd that began together, it backs off, and faster if
 // etcd is slow.
 func (w *Wait) Pause(watching bool, queues int) time.Duration {
 	now := time.Now()
-	pause := min(time.Duration(min(w.ahead()/2, 1)*float64(now.Sub(w.Began))), slowestPoll)
+	pause := min(time.Duration(min(w.ahead()*4/5, 1)*float64(now.Sub(w.Began)+w.Expected.Time)), slowestPoll)
 	if poll := min(w.poll*max(w.roundTrip/fastestPoll, 1), task.Jitter(slowestPoll)); poll > pause && (!watching || w.Yielding()) {
 		pause, w.poll = poll, w.polls.NextBackOff()
 	}
@@ -256,8 +292,8 @@ func (w *Wait) Pause(watching bool, queues int) time.Duration {
 			pause = min(pause, staleAfter-n.free)
 		}
 	}
-	if !w.Deadline.IsZero() && !w.hurried() {
-		pause = min(pause, w.lastCall().Sub(now))
+	if w.hurried() {
+		return pause
 	}
-	return pause
+	return w.beforeLastCall(pause)
 }

@@ -105,13 +105,47 @@ func TestCallThatLostAHintLeavesItAloneWhileItIsStuckAndEverLonger(t *testing.T)
 	})
 }
 
-func TestWaiterSleepsForHalfTheTimeUntilItsTurn(t *testing.T) {
+func TestWaiterSleepsForMostOfTheTimeUntilItsTurn(t *testing.T) {
 	faketime.Test(t, func(t *testing.T) {
 		ahead, w := hint(refusedAt(800, a)), refusedAt(1000, a)
 		time.Sleep(100 * time.Millisecond)
 		w.See(a, kvs{held}, kvs{ahead}, 1100, 0) // 100 revisions took 100 ms, and the runner-up began 200 before.
 		if pause := w.Pause(false, 1); pause != 100*time.Millisecond {
-			t.Errorf("it sleeps for %v", pause)
+			t.Errorf("it sleeps for %v; want no longer than it has waited", pause)
+		}
+		time.Sleep(100 * time.Millisecond)
+		w.See(a, kvs{held}, kvs{hint(refusedAt(900, a))}, 1200, 0)
+		if pause := w.Pause(false, 1); pause != 80*time.Millisecond {
+			t.Errorf("100 ms before its turn it sleeps for %v", pause)
+		}
+	})
+}
+
+func TestClientThatStoodInLineWaitsBeforeItAsksAgainUntilItMeetsNobody(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
+		var queues waitq.Queues
+		next := func(record, hint *mvccpb.KeyValue, waited time.Duration) (firstPause time.Duration) {
+			q, _ := queues.Join(a, false)
+			defer q.Leave()
+			w := &waitq.Wait{Began: time.Now(), Revision: 1000, Expected: q.Line()}
+			firstPause = w.FirstPause()
+			time.Sleep(waited)
+			w.See(a, kvs{record}, kvs{hint}, 1100, 0)
+			q.Granted(w.Line())
+			return firstPause
+		}
+		const ms = time.Millisecond
+		earlier := hint(refusedAt(800, a))
+		pauses := []time.Duration{
+			next(held, earlier, 200*ms), next(held, nil, 0), next(nil, nil, 0), next(held, earlier, time.Minute), next(held, earlier, time.Minute),
+		}
+		time.Sleep(101 * ms)
+		if pauses = append(pauses, next(nil, nil, 0)); !slices.Equal(pauses, []time.Duration{0, 160 * ms, 120 * ms, 0, 400 * ms, 0}) {
+			t.Errorf("the pauses are %v", pauses)
+		}
+		hurried := waitq.Wait{Began: time.Now(), Deadline: time.Now().Add(150 * ms), Expected: waitq.Line{Time: time.Minute}}
+		if pause := hurried.FirstPause(); pause != 50*ms {
+			t.Errorf("150 ms before its deadline a call pauses for %v", pause)
 		}
 	})
 }
