@@ -24,7 +24,7 @@ type Config struct {
 	// finds the right cluster by itself, and follows it through a restore that changes its ID.
 	ClusterID uint64
 	// OnEvent, if set, gets each [Event] in order, one at a time, until the Client is closed. Nothing but
-	// [Client.Close] waits for it, so a slow one never costs a lock.
+	// [Client.Close] waits for it, so a slow one never costs a lock. A panic in it ends the process.
 	OnEvent func(Event)
 }
 

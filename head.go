@@ -39,7 +39,7 @@ type head struct {
 func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 	c, req := h.client, h.req
 	defer h.leave()
-	readFirst := !req.anyOne && !h.awaitLocalRelease(waiting) || req.wait.Expected.Time > 0
+	readFirst := !req.anyOne && !h.awaitLocalRelease(waiting) || req.wait.Contended()
 	if pause := req.wait.FirstPause(); pause > 0 {
 		task.Sleep(waiting, pause)
 	}
@@ -58,7 +58,7 @@ func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 			return lock, nil
 		case err == nil: // The callers behind this one now wait for it as they would for any rival.
 			h.queue.Answered(c.heldError(lock.Grant()), req.revision, took)
-			h.queue.Granted(req.wait.Line())
+			req.wait.Granted()
 			return lock, nil
 		case stillWaiting(err):
 			h.queue.Answered(err, req.revision, took)

@@ -129,7 +129,9 @@ func (l *Lock) endMove(to *lease.Detached, token int64, unknown bool, err error)
 		l.endLocked(err)
 	case ended == nil:
 		l.endLocked(errMoveUnanswered)
-	case !errors.Is(ended, ErrLost): // A Release is waiting, or may come, and must not take the move for a loss.
+	case errors.Is(ended, ErrClosed): // A Release may come much later, when the sweep has long since freed the name.
+		l.release.done, l.release.result = true, &endedError{names: l.names, cause: errMoveUnanswered}
+	case errors.Is(ended, ErrReleased): // That Release is waiting, and must not take the move for a loss.
 		l.release.leftToSweep = true
 		l.report(EventReleased, nil)
 	}

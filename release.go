@@ -25,7 +25,7 @@ const (
 type release struct {
 	running     chan struct{} // full while a Release or a Detach is running; guards the rest
 	attempted   bool
-	leftToSweep bool // the lock ended during a Detach, so its record may be on either lease
+	leftToSweep bool // the lock was released during a Detach, so its record may be on either lease
 	done        bool
 	result      error
 }

@@ -48,16 +48,10 @@ func (c *Client) wait(ctx context.Context, req *acquireRequest) (*Lock, error) {
 	}
 	q, behind := c.queues.Join(req.records, req.anyOne)
 	defer q.Leave()
-	w := &waitq.Wait{Began: req.began}
-	w.Deadline, _ = waiting.Deadline()
-	seen := c.store.Cluster.Revision()
-	if c.awaitLead(waiting, q, behind) {
+	deadline, _ := waiting.Deadline()
+	if seen := c.store.Cluster.Revision(); c.awaitLead(waiting, q, behind) {
 		defer q.Yield()
-		// A call that does not ask etcd at once dates its wait from what the Client had seen, if that is recent.
-		if w.Expected = q.Line(); behind && q.First() != 0 || w.Expected.Time > 0 {
-			w.Revision = max(seen, q.First())
-		}
-		req.wait = w
+		req.wait = q.NewWait(req.began, deadline, behind, seen)
 		h := head{client: c, req: req, queue: q}
 		if lock, err := h.lead(ctx, waiting); lock != nil || err != nil {
 			return lock, err

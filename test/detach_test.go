@@ -258,6 +258,20 @@ func TestReleaseDuringDetachLeavesNoRecord(t *testing.T) {
 	r.awaitEmpty()
 }
 
+// The sweep frees the name at once, so a later Release cannot say that the record was still there to be released.
+func TestReleaseAfterCloseCutADetachShortSaysThatTheLockWasLost(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	lock := r.lock("x")
+	moved, _ := r.holdReply(puts(r.key("x")))
+	detached := later(func() error { _, err := lock.Detach(); return err })
+	await(t, "the move to be applied", moved)
+	noError(t, r.Close())
+	isError(t, detached(), etcdlock.ErrClosed)
+	r.awaitEmpty()
+	isError(t, lock.Release(t.Context()), etcdlock.ErrLost)
+}
+
 func TestDetachedGrantsThatAreReleasedInTurnUseOneLease(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})

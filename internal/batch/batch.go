@@ -49,8 +49,8 @@ type Batcher[Q, A any] struct {
 	limitedAt time.Time
 }
 
-// A Call is one caller's pending requests.
-type Call[Q, A any] struct {
+// A call is one caller's pending requests.
+type call[Q, A any] struct {
 	batcher  *Batcher[Q, A]
 	ctx      context.Context
 	began    time.Time
@@ -64,7 +64,7 @@ type Call[Q, A any] struct {
 
 // A request's fields, but for the first two, are guarded by the Batcher's mutex.
 type request[Q, A any] struct {
-	call  *Call[Q, A]
+	call  *call[Q, A]
 	query Q
 
 	answer     A
@@ -74,8 +74,8 @@ type request[Q, A any] struct {
 	batch      *batch[Q, A]
 }
 
-func (b *Batcher[Q, A]) newCall(ctx context.Context, began time.Time, queries []Q) *Call[Q, A] {
-	c := &Call[Q, A]{batcher: b, ctx: ctx, began: began, unsettled: len(queries), done: make(chan struct{})}
+func (b *Batcher[Q, A]) newCall(ctx context.Context, began time.Time, queries []Q) *call[Q, A] {
+	c := &call[Q, A]{batcher: b, ctx: ctx, began: began, unsettled: len(queries), done: make(chan struct{})}
 	c.requests = make([]request[Q, A], len(queries))
 	for i, query := range queries {
 		c.requests[i] = request[Q, A]{call: c, query: query, err: hedge.ErrNoAnswer}
@@ -108,20 +108,15 @@ func (b *Batcher[Q, A]) Do(ctx context.Context, began time.Time, query Q) (answe
 	return r.answer, r.unanswered > 0, r.err
 }
 
-// Submit queues one or more requests. The caller must Wait for them.
-func (b *Batcher[Q, A]) Submit(ctx context.Context, queries ...Q) *Call[Q, A] {
+// DoAll makes one or more requests, and returns the answers in order, or the first error.
+func (b *Batcher[Q, A]) DoAll(ctx context.Context, queries ...Q) ([]A, error) {
 	c := b.newCall(ctx, time.Now(), queries)
 	b.mu.Lock()
-	defer b.mu.Unlock()
 	b.enqueue(c)
-	return c
-}
-
-// Wait returns the answers in order, or the first error.
-func (c *Call[Q, A]) Wait() ([]A, error) {
+	b.mu.Unlock()
 	c.await()
-	c.batcher.mu.Lock()
-	defer c.batcher.mu.Unlock()
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	c.leave()
 	answers := make([]A, len(c.requests))
 	for i := range c.requests {
@@ -134,7 +129,7 @@ func (c *Call[Q, A]) Wait() ([]A, error) {
 }
 
 // await returns when the call is settled, its context has ended, or etcd has been silent for too long.
-func (c *Call[Q, A]) await() {
+func (c *call[Q, A]) await() {
 	for h := c.batcher.Hedger; ; {
 		left := hedge.Timeout - h.Silence(c.began)
 		if left <= 0 {
@@ -151,7 +146,7 @@ func (c *Call[Q, A]) await() {
 }
 
 // leave withdraws the call's requests. The caller holds the Batcher's mutex.
-func (c *Call[Q, A]) leave() {
+func (c *call[Q, A]) leave() {
 	c.left = true
 	for i := range c.requests {
 		if r := &c.requests[i]; r.batch != nil {
@@ -166,7 +161,7 @@ func (r *request[Q, A]) wanted() bool { return !r.settled && !r.call.left && r.c
 
 // The caller of each of the following holds b.mu.
 
-func (b *Batcher[Q, A]) enqueue(c *Call[Q, A]) {
+func (b *Batcher[Q, A]) enqueue(c *call[Q, A]) {
 	for i := range c.requests {
 		b.queue = append(b.queue, &c.requests[i])
 	}

@@ -122,7 +122,7 @@ func upTo(n int) (queries []int) {
 func (f *fixture) submit(n int) (sizes []int) {
 	f.t.Helper()
 	before := len(f.sent())
-	answers, err := f.Submit(f.t.Context(), upTo(n)...).Wait()
+	answers, err := f.DoAll(f.t.Context(), upTo(n)...)
 	if err != nil || !slices.EqualFunc(answers, upTo(n), func(a answer, query int) bool { return a.query == query }) {
 		f.t.Fatalf("got %v: %v", answers, err)
 	}
@@ -305,7 +305,7 @@ func TestRejectedRequestFailsNoOtherInItsBatch(t *testing.T) {
 func TestOutageSplitsNoBatch(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
 		f.script = func(context.Context, int, []int) (time.Duration, error) { return 0, rpctypes.ErrTooManyRequests }
-		_, err := f.Submit(t.Context(), upTo(10)...).Wait()
+		_, err := f.DoAll(t.Context(), upTo(10)...)
 		if synctest.Wait(); !errors.Is(err, hedge.ErrUnavailable) || slices.ContainsFunc(f.sent(), func(q []int) bool { return len(q) != 10 }) {
 			t.Fatalf("sent %v: %v", f.sent(), err)
 		}

@@ -85,10 +85,6 @@ func (l *lease) awaitRenewal() bool {
 	}
 	l.manager.mu.Lock()
 	defer l.manager.mu.Unlock()
-	idle := time.Since(l.idleSince)
-	if l.retired && len(l.keys) == 0 || l.size() == 0 && (idle >= mainIdle || idle >= otherIdle && !l.isMain()) {
-		l.stop(ErrAgain)
-	}
 	return l.check() == nil && l.ctx.Err() == nil
 }
 
@@ -153,7 +149,7 @@ func untilTick(term *Term) time.Duration {
 	return min(tickEvery-time.Duration(time.Now().UnixNano())%tickEvery, time.Until(term.ValidUntil()))
 }
 
-// tick ends the lease at its deadline, whatever its renewals are stuck in.
+// tick ends the lease at its deadline, or once it is no longer needed, whatever its renewals are stuck in.
 func (l *lease) tick() {
 	m := l.manager
 	began := time.Now()
@@ -164,6 +160,10 @@ func (l *lease) tick() {
 	}
 	// If sweeps keep failing, only the lease's end can remove what they should have.
 	l.retired = l.retired || !l.dueSince.IsZero() && time.Since(l.dueSince) > l.ttl
+	idle := time.Since(l.idleSince)
+	if l.retired && len(l.keys) == 0 || l.size() == 0 && (idle >= mainIdle || idle >= otherIdle && !l.isMain()) {
+		l.stop(ErrAgain)
+	}
 	if term := l.term.Load(); l.check() == nil && m.cfg.Life.Err() == nil {
 		l.ticker.Reset(untilTick(term))
 		if term.age() > l.renewEvery() { // After a suspend the renewal's own timer is behind.

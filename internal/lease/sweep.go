@@ -87,11 +87,10 @@ func (l *lease) keepSweeping() {
 		whole := list && err == nil && l.sweepListed() == nil
 		m.mu.Lock()
 
-		if whole {
-			l.dueSince = time.Time{}
-		}
 		if whole && len(l.suspects) > 0 { // They came during this sweep.
 			l.dueSince = time.Now()
+		} else if whole {
+			l.dueSince = time.Time{}
 		}
 		if err == nil {
 			continue

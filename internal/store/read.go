@@ -30,7 +30,7 @@ func (s *Store) Read(ctx context.Context, keys ...string) ([]Read, error) {
 		return nil, err
 	}
 	if len(keys) > 1 {
-		return s.reads.Submit(ctx, keys...).Wait()
+		return s.reads.DoAll(ctx, keys...)
 	}
 	read, _, err := s.reads.Do(ctx, time.Now(), keys[0])
 	return []Read{read}, err
@@ -46,7 +46,7 @@ func (s *Store) Revision(ctx context.Context) (int64, error) {
 func (s *Store) ReadForSweep(ctx context.Context, keys ...string) ([]Read, error) {
 	c := s.clearing()
 	defer s.letGo(c)
-	return c.reads.Submit(ctx, keys...).Wait()
+	return c.reads.DoAll(ctx, keys...)
 }
 
 // sendReads uses a flat transaction, which costs etcd no raft entry.

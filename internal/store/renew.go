@@ -136,7 +136,7 @@ func (s *Store) renewOn(ctx context.Context, c *conn, r Renewal) (Renewed, error
 	if len(keys) == 0 {
 		keys = []string{s.cfg.ProbeKey}
 	}
-	reads, err := c.reads.Submit(ctx, keys...).Wait()
+	reads, err := c.reads.DoAll(ctx, keys...)
 	if err != nil {
 		fail(err)
 	}

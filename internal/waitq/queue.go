@@ -9,6 +9,9 @@ import (
 	"time"
 )
 
+// lineLasts is how long after a grant the line for that name is taken to be as long as it was.
+const lineLasts = 100 * time.Millisecond
+
 // Queues is the wait queues of one Client. Its zero value is ready.
 type Queues struct {
 	mu     sync.Mutex // guards the queues too
@@ -16,7 +19,7 @@ type Queues struct {
 
 	contended   string // the queue whose head was last granted after meeting others
 	contendedAt time.Time
-	line        Line
+	line        line
 }
 
 // A Queue is the callers that want all of some keys, or any one of them.
@@ -24,6 +27,10 @@ type Queue struct {
 	all  *Queues
 	id   string
 	head chan struct{} // full while there is a head; a channel serves its senders in order
+
+	// What the heads have seen, by the hints' keys. A new head goes on from there, and so does not wait out the same stale hint
+	// again. Only the head uses it.
+	names map[string]*name
 
 	waiters   int
 	first     int64         // the revision of the first answer to a head
@@ -103,30 +110,31 @@ func (q *Queue) Answered(outcome error, revision int64, took time.Duration) {
 	}
 }
 
-// Granted notes the Line that the head has stood in.
-func (q *Queue) Granted(line Line) {
+// NewWait begins the wait of a caller that has become the head. When it joined the queue, the Client had seen a revision.
+func (q *Queue) NewWait(began, deadline time.Time, behind bool, seen int64) *Wait {
 	q.all.mu.Lock()
 	defer q.all.mu.Unlock()
-	if line.Time > 0 || q.all.contended == q.id {
-		q.all.contended, q.all.contendedAt, q.all.line = q.id, time.Now(), line
+	w := &Wait{Began: began, Deadline: deadline, queue: q}
+	if q.all.contended == q.id && time.Since(q.all.contendedAt) <= lineLasts {
+		w.expected = q.all.line
 	}
+	if behind && q.first != 0 || w.expected.time > 0 { // Its first request will come too late to date the wait.
+		w.revision = max(seen, q.first)
+	}
+	return w
 }
 
-// Line returns the Line of the last head, if that was granted just now. Other Clients are then most likely waiting still.
-func (q *Queue) Line() Line {
-	q.all.mu.Lock()
-	defer q.all.mu.Unlock()
-	if q.all.contended != q.id || time.Since(q.all.contendedAt) > 100*time.Millisecond {
-		return Line{}
+// Granted ends a wait, and notes the line that the next wait should expect. One lucky turn shortens that only by a quarter.
+func (w *Wait) Granted() {
+	q, stood := w.queue, w.stood
+	if least := (line{w.expected.time / 4 * 3, w.expected.revisions / 4 * 3}); stood.time > 0 && stood.time < least.time {
+		stood = least
 	}
-	return q.all.line
-}
-
-// First returns the revision of the first answer that the queue had, or 0.
-func (q *Queue) First() int64 {
 	q.all.mu.Lock()
 	defer q.all.mu.Unlock()
-	return q.first
+	if stood.time > 0 || q.all.contended == q.id {
+		q.all.contended, q.all.contendedAt, q.all.line = q.id, time.Now(), stood
+	}
 }
 
 // Outcome returns the latest word on the lock, which is nil if there is none. Overdue means that a request since then has

@@ -32,27 +32,25 @@ const (
 	LastCall = 100 * time.Millisecond
 )
 
-// A Line is how long a wait stood behind earlier waiters, by the clock and in etcd's revisions. It is zero for a wait that met
+// A line is how long a wait stood behind earlier waiters, by the clock and in etcd's revisions. It is zero for a wait that met
 // nobody.
-type Line struct {
-	Time      time.Duration
-	Revisions int64
+type line struct {
+	time      time.Duration
+	revisions int64
 }
 
 // A Wait is what one call knows of its place among the waiters of all Clients. It does no I/O.
 type Wait struct {
 	Began    time.Time
 	Deadline time.Time // zero if there is none
-	// Revision dates the wait. If it is 0, the first revision that the wait sees is taken.
-	Revision int64
-	// Expected is the Line of the Client's last wait for these names, if that has only just ended.
-	Expected Line
 
-	names     map[string]*name // by the hint's key
-	ticket    string
-	newest    int64 // the latest revision seen
-	due       int64 // the revision at which its turn is expected, going by the latest runner-up before it; 0 if unknown
-	line      Line
+	queue     *Queue
+	revision  int64  // dates the wait; if it is 0, the first revision that the wait sees is taken
+	ticket    string // "" until it has seen one
+	newest    int64  // the latest revision seen
+	due       int64  // the revision at which its turn is expected, going by the latest runner-up before it; 0 if unknown
+	stood     line
+	expected  line // that of the Client's last wait for these names, if it has only just ended
 	roundTrip time.Duration
 	changedAt time.Time // when a holder or a hint last changed
 	polls     *backoff.ExponentialBackOff
@@ -79,7 +77,7 @@ type name struct {
 // See takes the records and hints, by the hints' keys, that a request found at a revision.
 func (w *Wait) See(keys []string, records, hints []*mvccpb.KeyValue, revision int64, roundTrip time.Duration) {
 	now := time.Now()
-	if w.names == nil {
+	if w.ticket == "" {
 		w.begin(now, revision)
 	}
 	w.newest, w.roundTrip = revision, roundTrip
@@ -102,19 +100,19 @@ func (w *Wait) See(keys []string, records, hints []*mvccpb.KeyValue, revision in
 			w.changedAt, w.busy = now, w.busy || n.token != next.token && !n.seenAt.IsZero()
 		}
 		if served, err := strconv.ParseInt(next.ticket[:min(16, len(next.ticket))], 16, 64); err == nil && w.follows(&next) {
-			w.due, w.line = revision+w.Revision-served, Line{now.Sub(w.Began), revision - w.Revision}
+			w.due, w.stood = revision+w.revision-served, line{now.Sub(w.Began), revision - w.revision}
 		} else if n.token == next.token && !n.seenAt.IsZero() { // Those before it have gone, or one would have the hint by now.
 			w.due = 0
 		}
 		if next.token != 0 || next.hint != 0 {
-			w.line.Time = max(w.line.Time, 1)
+			w.stood.time = max(w.stood.time, 1)
 		}
 		evicted = evicted || w.owns(n) && !w.owns(&next) && !w.follows(&next) && now.Sub(n.hintedAt) >= staleAfter
 		*n = next
 	}
 	if evicted {
 		w.SetBack()
-		for _, n := range w.names {
+		for _, n := range w.queue.names {
 			if w.owns(n) && n.token != 0 {
 				w.stuckOn, w.stuckWith = n, n.token
 			}
@@ -125,12 +123,12 @@ func (w *Wait) See(keys []string, records, hints []*mvccpb.KeyValue, revision in
 // begin makes the ticket. Tickets must be in a total order, or two calls for several names could each keep one hint. Waits
 // on a quiet etcd share a revision, so the clock comes next, and chance last.
 func (w *Wait) begin(now time.Time, revision int64) {
-	if w.Revision == 0 {
-		w.Revision = revision
+	if w.revision == 0 {
+		w.revision = revision
 	}
-	w.due = w.Revision + w.Expected.Revisions
-	w.ticket = fmt.Sprintf("%016x %016x %08x.", w.Revision, uint64(w.Began.UnixNano()), rand.Uint32())
-	w.names, w.polls = map[string]*name{}, task.Backoff(fastestPoll, slowestPoll)
+	w.due = w.revision + w.expected.revisions
+	w.ticket = fmt.Sprintf("%016x %016x %08x.", w.revision, uint64(w.Began.UnixNano()), rand.Uint32())
+	w.polls = task.Backoff(fastestPoll, slowestPoll)
 	w.polls.Multiplier = 1.4 // Somebody must be awake to take the hint, also when holds are short.
 	w.poll = w.polls.NextBackOff()
 	// Few of a crowd go early, and the rest then find that the name has a runner-up.
@@ -138,10 +136,13 @@ func (w *Wait) begin(now time.Time, revision int64) {
 }
 
 func (w *Wait) name(key string) *name {
-	if w.names[key] == nil {
-		w.names[key] = &name{}
+	if w.queue.names == nil {
+		w.queue.names = map[string]*name{}
 	}
-	return w.names[key]
+	if w.queue.names[key] == nil {
+		w.queue.names[key] = &name{}
+	}
+	return w.queue.names[key]
 }
 
 func (w *Wait) owns(n *name) bool    { return n != nil && n.hint != 0 && n.ticket == w.ticket }
@@ -152,18 +153,13 @@ func (w *Wait) lastCall() time.Time { return w.Deadline.Add(-LastCall - 4*w.roun
 
 func (w *Wait) hurried() bool { return !w.Deadline.IsZero() && !time.Now().Before(w.lastCall()) }
 
-// Line returns what the Client's next wait should expect. One lucky turn shortens that only by a quarter.
-func (w *Wait) Line() Line {
-	if least := (Line{w.Expected.Time / 4 * 3, w.Expected.Revisions / 4 * 3}); w.line.Time > 0 && w.line.Time < least.Time {
-		return least
-	}
-	return w.line
-}
+// Contended reports whether other Clients are most likely waiting too, so that a grant request would be refused.
+func (w *Wait) Contended() bool { return w.expected.time > 0 }
 
 // FirstPause is how long the call waits before it asks at all. A Client that has just had its turn after standing in line
 // would otherwise be the first to ask again, and would hold up the runner-up.
 func (w *Wait) FirstPause() time.Duration {
-	return w.beforeLastCall(min(w.Expected.Time/5*4-time.Since(w.Began), slowestPoll))
+	return w.beforeLastCall(min(w.expected.time/5*4-time.Since(w.Began), slowestPoll))
 }
 
 func (w *Wait) beforeLastCall(pause time.Duration) time.Duration {
@@ -176,7 +172,7 @@ func (w *Wait) beforeLastCall(pause time.Duration) time.Duration {
 // ahead is the time until the call's turn, as a multiple of its wait so far and the expected one together. It takes revisions
 // to go by at an even rate.
 func (w *Wait) ahead() float64 {
-	return float64(max(w.due-w.newest, 0)) / float64(max(w.newest-w.Revision+w.Expected.Revisions, 1))
+	return float64(max(w.due-w.newest, 0)) / float64(max(w.newest-w.revision+w.expected.revisions, 1))
 }
 
 // farOff reports whether more than a fiftieth of the wait is still to come, and more than about six grants.
@@ -185,7 +181,7 @@ func (w *Wait) farOff() bool { return w.ahead() > 1.0/50 && w.due-w.newest > 24 
 // GivesWay reports whether the call must leave one of these names to its runner-up.
 func (w *Wait) GivesWay(keys []string) bool {
 	return !w.hurried() && slices.ContainsFunc(keys, func(key string) bool {
-		return w.follows(w.names[key]) && w.names[key].free < staleAfter
+		return w.follows(w.queue.names[key]) && w.queue.names[key].free < staleAfter
 	})
 }
 
@@ -196,8 +192,8 @@ func (w *Wait) Constrain(grant *store.Change, keys []string) {
 		return
 	}
 	for _, key := range keys {
-		switch n := w.names[key]; {
-		case n == nil || n.hint == 0:
+		switch n := w.queue.names[key]; {
+		case n == nil || n.hint == 0 || w.ticket == "":
 			grant.If = append(grant.If, store.HasRevision(key, 0))
 		case w.follows(n):
 			grant.If, grant.Delete = append(grant.If, store.HasRevision(key, n.hint)), append(grant.Delete, key)
@@ -213,7 +209,7 @@ func (w *Wait) Constrain(grant *store.Change, keys []string) {
 // Forget drops what is known of some hints, once they have been deleted or no longer matter.
 func (w *Wait) Forget(keys ...string) {
 	for _, key := range keys {
-		delete(w.names, key)
+		delete(w.queue.names, key)
 	}
 }
 
@@ -226,7 +222,7 @@ func (w *Wait) Claims(hasLease bool) (claims []*store.Change) {
 		!hasLease && !w.busy && now.Before(w.leaseAt) {
 		return nil
 	}
-	for key, n := range w.names {
+	for key, n := range w.queue.names {
 		if !w.owns(n) && !w.follows(n) {
 			claims = append(claims, &store.Change{
 				If: []clientv3.Cmp{clientv3.Compare(clientv3.Value(key), "<", w.ticket)}, Unless: true,
@@ -253,7 +249,7 @@ func (w *Wait) SetBack() {
 
 // Hints counts the hints that are this wait's own.
 func (w *Wait) Hints() (own int) {
-	for _, n := range w.names {
+	for _, n := range w.queue.names {
 		if w.owns(n) {
 			own++
 		}
@@ -263,7 +259,7 @@ func (w *Wait) Hints() (own int) {
 
 // Yielding reports whether the call is leaving a free name to its runner-up.
 func (w *Wait) Yielding() bool {
-	for _, n := range w.names {
+	for _, n := range w.queue.names {
 		if w.follows(n) && n.token == 0 {
 			return true
 		}
@@ -279,7 +275,7 @@ func (w *Wait) Yielding() bool {
 // etcd is slow.
 func (w *Wait) Pause(watching bool, queues int) time.Duration {
 	now := time.Now()
-	pause := min(time.Duration(min(w.ahead()*4/5, 1)*float64(now.Sub(w.Began)+w.Expected.Time)), slowestPoll)
+	pause := min(time.Duration(min(w.ahead()*4/5, 1)*float64(now.Sub(w.Began)+w.expected.time)), slowestPoll)
 	if poll := min(w.poll*max(w.roundTrip/fastestPoll, 1), task.Jitter(slowestPoll)); poll > pause && (!watching || w.Yielding()) {
 		pause, w.poll = poll, w.polls.NextBackOff()
 	}
@@ -287,7 +283,7 @@ func (w *Wait) Pause(watching bool, queues int) time.Duration {
 		pause = max(time.Second, now.Sub(w.changedAt))
 	}
 	pause = max(pause, task.Jitter(time.Duration(queues)*pollCost))
-	for _, n := range w.names {
+	for _, n := range w.queue.names {
 		if w.follows(n) && n.token == 0 && n.free < staleAfter {
 			pause = min(pause, staleAfter-n.free)
 		}

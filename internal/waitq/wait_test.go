@@ -23,7 +23,8 @@ var (
 
 // refusedAt returns a wait for these names that found them held at a revision.
 func refusedAt(revision int64, keys []string) *waitq.Wait {
-	w := &waitq.Wait{Began: time.Now()}
+	q, _ := new(waitq.Queues).Join(keys, false)
+	w := q.NewWait(time.Now(), time.Time{}, false, 0)
 	w.See(keys, slices.Repeat(kvs{held}, len(keys)), make(kvs, len(keys)), revision, 0)
 	return w
 }
@@ -66,6 +67,22 @@ func TestRunnerUpThatLeavesANameFreeIsPassedAfterLessThanASecond(t *testing.T) {
 		var grant store.Change
 		if w.Constrain(&grant, a); time.Since(freed) != 800*time.Millisecond || !slices.Equal(grant.Delete, a) {
 			t.Errorf("after %v the grant is %+v", time.Since(freed), grant)
+		}
+	})
+}
+
+func TestNextHeadDoesNotWaitOutTheSameStaleHintAgain(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
+		dead, freed := hint(refusedAt(10, a)), time.Now()
+		q, _ := new(waitq.Queues).Join(a, false)
+		q.NewWait(freed, time.Time{}, false, 0).See(a, kvs{nil}, kvs{dead}, 21, 0)
+		time.Sleep(700 * time.Millisecond)
+		w := q.NewWait(freed, time.Time{}, true, 21)
+		for w.See(a, kvs{nil}, kvs{dead}, 21, 0); w.GivesWay(a); w.See(a, kvs{nil}, kvs{dead}, 21, 0) {
+			time.Sleep(w.Pause(false, 1))
+		}
+		if time.Since(freed) != 800*time.Millisecond {
+			t.Errorf("the name was free for %v", time.Since(freed))
 		}
 	})
 }
@@ -127,11 +144,11 @@ func TestClientThatStoodInLineWaitsBeforeItAsksAgainUntilItMeetsNobody(t *testin
 		next := func(record, hint *mvccpb.KeyValue, waited time.Duration) (firstPause time.Duration) {
 			q, _ := queues.Join(a, false)
 			defer q.Leave()
-			w := &waitq.Wait{Began: time.Now(), Revision: 1000, Expected: q.Line()}
+			w := q.NewWait(time.Now(), time.Time{}, false, 1000)
 			firstPause = w.FirstPause()
 			time.Sleep(waited)
 			w.See(a, kvs{record}, kvs{hint}, 1100, 0)
-			q.Granted(w.Line())
+			w.Granted()
 			return firstPause
 		}
 		const ms = time.Millisecond
@@ -143,8 +160,9 @@ func TestClientThatStoodInLineWaitsBeforeItAsksAgainUntilItMeetsNobody(t *testin
 		if pauses = append(pauses, next(nil, nil, 0)); !slices.Equal(pauses, []time.Duration{0, 160 * ms, 120 * ms, 0, 400 * ms, 0}) {
 			t.Errorf("the pauses are %v", pauses)
 		}
-		hurried := waitq.Wait{Began: time.Now(), Deadline: time.Now().Add(150 * ms), Expected: waitq.Line{Time: time.Minute}}
-		if pause := hurried.FirstPause(); pause != 50*ms {
+		next(held, earlier, time.Minute)
+		q, _ := queues.Join(a, false)
+		if pause := q.NewWait(time.Now(), time.Now().Add(150*ms), false, 1000).FirstPause(); pause != 50*ms {
 			t.Errorf("150 ms before its deadline a call pauses for %v", pause)
 		}
 	})
