@@ -1,8 +1,8 @@
 package etcdlock
 
 import (
+	"fmt"
 	"hash/crc32"
-	"strconv"
 	"strings"
 
 	"github.com/etcdlock/etcdlock/internal/note"
@@ -15,13 +15,19 @@ const Shards = 20
 // Shard returns a name's shard, from 0 to [Shards]-1: the CRC-32 (IEEE) of its bytes, modulo Shards.
 func Shard(name string) int { return int(crc32.ChecksumIEEE([]byte(name)) % Shards) }
 
+// shardDirs has "/00/" to "/19/".
+var shardDirs = func() (dirs [Shards]string) {
+	for shard := range dirs {
+		dirs[shard] = fmt.Sprintf("/%02d/", shard)
+	}
+	return dirs
+}()
+
 // shardDir is what the keys of one shard begin with.
-func shardDir(prefix string, shard int) string {
-	return prefix + "/" + strconv.Itoa(shard/10) + strconv.Itoa(shard%10) + "/"
-}
+func shardDir(prefix string, shard int) string { return prefix + shardDirs[shard] }
 
 // recordKey does not clean the name as a path: "a" and "a/" are different locks.
-func recordKey(prefix, name string) string { return shardDir(prefix, Shard(name)) + name }
+func recordKey(prefix, name string) string { return prefix + shardDirs[Shard(name)] + name }
 
 // hintKey names a lock's runner-up. Like every key that is not a record, it is outside the shards' folders.
 func hintKey(prefix, name string) string { return prefix + "/next/" + name }
@@ -31,8 +37,9 @@ func probeKey(prefix string) string { return prefix + "/leases/" }
 
 // isRecord reports whether a key is in the folder of its name's shard.
 func isRecord(prefix, key string) bool {
-	name := key[min(len(key), len(prefix)+len("/00/")):]
-	return name != "" && key == recordKey(prefix, name)
+	rest, ok := strings.CutPrefix(key, prefix)
+	name := rest[min(len(rest), len("/00/")):]
+	return ok && name != "" && strings.HasPrefix(rest, shardDirs[Shard(name)])
 }
 
 // splitKey finds a record, a note or a hint in a key as etcd stores it, behind any prefix of a namespace wrapper.
