@@ -92,14 +92,20 @@ func (f *facts) keptItsPlace(c *call, by history.Time) bool {
 	})
 }
 
-// leftHint reports whether, shortly before a time, a call's name had the hint of a worker that had died or met trouble. That
-// hint may have outlasted its wait, and so have kept the call from becoming the runner-up.
+// leftHint reports whether, shortly before a time, a call's name had the hint of a worker that had died or met trouble, or
+// a hint that went only with its lease. That hint may have outlasted its wait, and so have kept the call from becoming the
+// runner-up.
 func (f *facts) leftHint(c *call, by history.Time) bool {
 	for _, e := range slices.Backward(f.byKind[history.Hint]) {
 		if e.Grant.Name != c.Grant.Name || e.At > by {
 			continue
 		}
 		if owner := f.made(e.Lease).Process; owner != "" && (f.signs[owner].to < by || f.troubled(owner, c.At, by)) {
+			return true
+		}
+		if slices.ContainsFunc(f.byLease[e.Lease], func(end history.Event) bool {
+			return end.Kind == history.LeaseEnd && end.At <= by && end.At >= by.Add(-takesItsPlace)
+		}) {
 			return true
 		}
 		if e.At < by.Add(-takesItsPlace) {

@@ -41,6 +41,16 @@ func TestWaitersHaveTheirTurn(t *testing.T) {
 			s.hint(150, 11)
 			overtake(s, 3000, acquire)
 		}},
+		"overtaken behind a hint that went with its lease": {then: func(s *story) {
+			s.hint(150, 11)
+			s.add(5005, history.Event{Kind: history.LeaseEnd, Lease: 99})
+			overtake(s, 3000, acquire)
+		}},
+		"overtaken long after that": {broken: true, then: func(s *story) {
+			s.hint(150, 11)
+			s.add(3500, history.Event{Kind: history.LeaseEnd, Lease: 99})
+			overtake(s, 3000, acquire)
+		}},
 		"refused for a hint alone": {broken: true, then: func(s *story) {
 			s.callWith(5100, 5200, acquire, history.Event{Outcome: history.Held})
 		}},
