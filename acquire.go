@@ -31,12 +31,12 @@ type acquireRequest struct {
 
 	records   []string // the names' keys
 	began     time.Time
-	asked     time.Time   // when it first asked etcd while waiting
-	wait      *waitq.Wait // nil unless it gives way to runners-up
-	noHints   bool        // they would make its grant larger than etcd allows
-	obstacle  *HeldError  // the latest grant that stood in its way
+	asked     time.Time   // when the call first asked etcd while waiting
+	wait      *waitq.Wait // nil unless the call lets earlier waiters (runners-up) go first
+	noHints   bool        // the call ignores hints, which would make its transaction too large for etcd
+	obstacle  *HeldError  // the latest grant that the call found holding a name
 	revision  int64       // of etcd's latest answer
-	lostRaces int         // for names of a DoAny that had looked free
+	lostRaces int         // how often a DoAny was refused a name that it had read as free
 }
 
 // A target is the names that one grant takes together.
@@ -61,7 +61,7 @@ func (c *Client) targetOf(req *acquireRequest, from, to int) target {
 
 // TryAcquire asks for the lock once. If it is held, by this Client or any other, the error is a [*HeldError]. A free lock is
 // granted even if others are waiting for it. If etcd is silent for about 5 s, the error matches [ErrUnavailable]. In a burst
-// the call can wait longer, for its turn. [WithMaxWait] makes no difference to it.
+// of calls TryAcquire can take longer than that, because its request waits for its turn to be sent. It ignores [WithMaxWait].
 //
 // ctx bounds the call alone: the lock is renewed until it is released, detached or lost.
 func (c *Client) TryAcquire(ctx context.Context, name string, opts ...Option) (*Lock, error) {
@@ -69,10 +69,11 @@ func (c *Client) TryAcquire(ctx context.Context, name string, opts ...Option) (*
 }
 
 // Acquire waits for the lock, through outages too, until ctx ends. Its error then wraps the context's error and the
-// latest outcome: a [*HeldError] or [ErrUnavailable]. What no retry can mend, such as a missing permission, comes back
-// at once.
+// outcome of the latest attempt: a [*HeldError] or [ErrUnavailable]. An error that retrying cannot fix, such as a
+// missing permission, is returned at once.
 //
-// Callers of one Client are served in order, and those of different Clients in about the order in which they began to wait.
+// Callers of one Client are served in order. Callers of different Clients are served in about the order in which they
+// began to wait.
 func (c *Client) Acquire(ctx context.Context, name string, opts ...Option) (*Lock, error) {
 	return c.acquire(ctx, &acquireRequest{names: []string{name}}, opts)
 }
@@ -118,8 +119,8 @@ func label(names []string) string {
 	return fmt.Sprintf("%s and %d more", names[0], len(names)-1)
 }
 
-// ask asks etcd for the lock once. With readFirst it reads first, which spares etcd a raft entry if the lock is held. A
-// DoAny that knows which of its names may have changed reads only those.
+// ask asks etcd for the lock once. With readFirst it reads before it tries to write, which spares etcd a raft entry if
+// the lock is held. For a DoAny, a non-nil changed lists the indexes of the only names to read.
 func (c *Client) ask(ctx context.Context, req *acquireRequest, readFirst bool, changed []int) (*Lock, error) {
 	if !req.anyOne {
 		// A Client with no lease reads first too, so that a caller who is refused costs etcd no lease.
@@ -148,7 +149,7 @@ func (c *Client) askAny(ctx context.Context, req *acquireRequest, indexes []int)
 		return nil, err
 	}
 	c.leases.Check(records, reads)
-	// The watch must begin at the oldest of the reads, whatever is asked after them.
+	// A later watch must start at the oldest read's revision to miss no change, even if requests below see newer revisions.
 	oldest := slices.MinFunc(reads, func(a, b store.Read) int { return cmp.Compare(a.Revision, b.Revision) })
 	defer func() { req.revision = oldest.Revision }()
 	newest, lostRace := -1, false
@@ -162,7 +163,8 @@ func (c *Client) askAny(ctx context.Context, req *acquireRequest, indexes []int)
 			}
 			continue
 		}
-		// After one refusal the reads are out of date, and a runner-up's name is worth no grant request.
+		// Read again before trying to write if a race was lost, since the reads are then out of date, or if the name has an
+		// earlier waiter, since the write would most likely be refused.
 		t := c.targetOf(req, indexes[i], indexes[i]+1)
 		var lock *Lock
 		if lock, err = c.askFor(ctx, req, t, lostRace || req.wait != nil && req.wait.GivesWay(t.hints())); !stillWaiting(err) {
@@ -191,7 +193,7 @@ func (c *Client) askFor(ctx context.Context, req *acquireRequest, t target, read
 	}
 }
 
-// look reads the target's keys, and says what is in the way.
+// look reads the target's keys, and returns an error if a holder or an earlier waiter is in the way.
 func (c *Client) look(ctx context.Context, req *acquireRequest, t target) error {
 	sent := time.Now()
 	out, err := c.read(ctx, t)
@@ -220,7 +222,7 @@ func (c *Client) grant(ctx context.Context, req *acquireRequest, t target, began
 	if err := c.store.Admit(ctx); err != nil {
 		return nil, err
 	}
-	// 1. Reserve the keys on the Client's lease. From now on no sweep picks them, and no other call here puts them.
+	// 1. Reserve the keys on the Client's lease. From now on no sweep deletes them, and no other call of this Client puts them.
 	l := c.newLock(req, t)
 	if l.reservation, err = c.leases.Reserve(ctx, began, req.ttl, l.keys, l.records); err != nil {
 		return nil, err
@@ -244,7 +246,7 @@ func (c *Client) grant(ctx context.Context, req *acquireRequest, t target, began
 		out, err = c.read(ctx, t)
 	}
 
-	// 3. The token is the records' mod revision. They may be the work of another attempt of this request.
+	// 3. The token is the records' mod revision. If records were found, a hedged attempt of this same request may have put them.
 	token := out.Revision
 	if err == nil && !out.Wrote {
 		mayExist = mayExist || slices.ContainsFunc(out.Found[:len(l.records)], l.reservation.Carries)
@@ -278,7 +280,8 @@ func (c *Client) grant(ctx context.Context, req *acquireRequest, t target, began
 }
 
 // adopt returns the token of the records that a grant found, if they are just what it would have put, and otherwise 0.
-// They must be newer than floor, or a sweep or an earlier lock's release might be about to delete them.
+// The records must be newer than floor, the latest revision seen when their keys were reserved. Otherwise a sweep or an
+// earlier lock's release might be about to delete them.
 func (c *Client) adopt(ctx context.Context, l *Lock, out store.Outcome, floor int64) (token int64, _ error) {
 	records := out.Found[:len(l.records)]
 	if records[0] == nil || records[0].ModRevision <= floor {
@@ -307,7 +310,8 @@ func (c *Client) adopt(ctx context.Context, l *Lock, out store.Outcome, floor in
 
 // deleteUnowned clears away records that this Client's earlier requests have left, so that the grant can be made again.
 func (c *Client) deleteUnowned(ctx context.Context, l *Lock, records []*mvccpb.KeyValue) error {
-	// A reservation keeps other calls away only while its lease lives. After that the records may be a newer call's.
+	// A reservation keeps other calls away only while its lease lives. Once the lease has ended, the records may belong to
+	// a newer call.
 	if _, ended := l.reservation.Term(); ended != nil {
 		return lease.ErrAgain
 	}
@@ -322,7 +326,8 @@ func (c *Client) deleteUnowned(ctx context.Context, l *Lock, records []*mvccpb.K
 	return lease.ErrAgain
 }
 
-// inTheWay takes what a request found at the target's keys. It returns a refusal, errBehind, or nil if the call may go on.
+// inTheWay judges what a request found at the target's keys. It returns a *HeldError if a name is held, errBehind if an
+// earlier waiter goes first, and nil if the call may go on.
 func (c *Client) inTheWay(req *acquireRequest, t target, out store.Outcome, sent time.Time) error {
 	records := out.Found[:len(t.names)]
 	held := slices.IndexFunc(records, func(kv *mvccpb.KeyValue) bool { return kv != nil && !c.leases.Unowned(kv) })

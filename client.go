@@ -34,13 +34,13 @@ type Client struct {
 	queues  waitq.Queues
 	events  eventQueue
 
-	mu    sync.Mutex // also orders the end of life against new locks
+	mu    sync.Mutex // also held to cancel life, so that Close cannot miss a new lock
 	locks map[*Lock]struct{}
 	stats Stats
 }
 
-// New returns a Client that keeps its locks in etcd. It does no I/O. The caller owns etcd, and closes it after the
-// Client.
+// New returns a Client that keeps its locks in etcd. It does no I/O. The caller still owns the etcd client, and must
+// close it after closing the Client.
 func New(etcd *clientv3.Client, cfg Config) (*Client, error) {
 	if etcd == nil {
 		return nil, invalid("the etcd client is nil; want one from Connect or clientv3.New")
@@ -67,10 +67,10 @@ func New(etcd *clientv3.Client, cfg Config) (*Client, error) {
 	return c, nil
 }
 
-// Close ends the context of every lock, stops renewing, makes pending and later calls fail with [ErrClosed], and waits
-// for the Client's goroutines. It deletes no lock's record, because the work under it may still be running: that is left
-// to [Lock.Release], which still works, or to the lease. It clears up after calls that were cut short, but gives up when
-// etcd has been silent for 5 s. It also gives up on an OnEvent that blocks for 5 s.
+// Close ends the context of every lock, stops renewing, makes pending and later calls fail with [ErrClosed], and waits for the
+// Client's goroutines. It deletes no lock's record, because the work under the lock may still be running. The record stays until
+// its lease runs out or the caller calls [Lock.Release], which still works. Close waits for the clean-up after interrupted
+// calls, but gives up when etcd has been silent for 5 s. It also stops waiting for a [Config.OnEvent] that blocks for 5 s.
 //
 // Close may be called again, and returns nil.
 func (c *Client) Close() error {
@@ -88,9 +88,10 @@ func (c *Client) Close() error {
 	return nil
 }
 
-// Verify makes a lease, and fails with [ErrWrongCluster] if any endpoint that answers does not know it. That finds even a
-// member which was restarted with --force-new-cluster, and so has kept its cluster's ID. The lease ends by itself, which
-// costs etcd a disk commit, so call Verify from a health check that runs seldom.
+// Verify checks that all endpoints lead to the same cluster. It makes a lease, and fails with [ErrWrongCluster] if any
+// endpoint that answers does not know that lease. This detects even a member that was restarted with
+// --force-new-cluster, and so has kept its cluster's ID. The lease is left to expire, which costs etcd a disk commit,
+// so call Verify from a health check that runs seldom.
 func (c *Client) Verify(ctx context.Context) error {
 	if c.etcd.ActiveConnection() == nil {
 		return errNoConnection
@@ -100,8 +101,8 @@ func (c *Client) Verify(ctx context.Context) error {
 
 var errNoConnection = invalid("the etcd client has no connection of its own; want one from Connect or clientv3.New")
 
-// call runs one public call under a context that also ends with the Client. Close waits for it, so that it can
-// clean up before the caller closes etcd.
+// call runs one public call under a context that also ends with the Client. Close waits for the call, so that the call
+// can clean up before the etcd client is closed.
 func (c *Client) call(ctx context.Context, verb, name string, body func(context.Context) error) error {
 	c.tasks.Add(1)
 	defer c.tasks.Add(-1)
@@ -121,10 +122,10 @@ func (c *Client) call(ctx context.Context, verb, name string, body func(context.
 	return c.explain(ctx, verb, name, err)
 }
 
-// explain puts err in the caller's terms. Inside the library every request that is cut short is ErrUnavailable, and
-// only here does a context's error join it, so that no timeout of our own is taken for the caller's.
+// explain turns an internal error into the error of a public call. Inside the library every interrupted request fails with
+// ErrUnavailable. Only explain adds the error of ctx, so that a timeout of the library's own never looks like the caller's.
 func (c *Client) explain(ctx context.Context, verb, name string, err error) error {
-	if _, held := err.(*HeldError); held || err == nil { //nolint:errorlint // A wrapped one needs its prefix.
+	if _, held := err.(*HeldError); held || err == nil { //nolint:errorlint // A wrapped HeldError still needs the prefix.
 		return err
 	}
 	switch ended := ctx.Err(); {

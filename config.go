@@ -13,18 +13,18 @@ type Config struct {
 	// Prefix is where the records live in etcd: "/etcdlock" by default. A trailing slash makes no difference.
 	// Clients exclude each other only if they share a prefix.
 	Prefix string
-	// Holder says who is calling, for those who are refused: "hostname:pid" by default. It need not be unique.
+	// Holder identifies this Client to callers that find a lock held: "hostname:pid" by default. It need not be unique.
 	Holder string
 	// TTL is how long a dead holder keeps its locks: whole seconds, at least 2, and 10 s by default.
 	TTL time.Duration
-	// RenewEvery is the time between renewals: from 1 ms to a third of TTL, and 3/10 of TTL by default. A lease is
-	// renewed at 3/10 of its TTL if that is sooner.
+	// RenewEvery is the time between renewals: from 1 ms to a third of TTL, and 3/10 of TTL by default. If 3/10 of a lock's
+	// own TTL is shorter than RenewEvery, as it can be with [WithTTL], that lock is renewed at the shorter interval.
 	RenewEvery time.Duration
-	// ClusterID, if set, is the only etcd cluster whose answers count. `etcdlock check` prints it. Without it, a Client
-	// finds the right cluster by itself, and follows it through a restore that changes its ID.
+	// ClusterID, if set, is the ID of the only etcd cluster whose answers the Client accepts. `etcdlock check` prints the ID.
+	// If it is 0, the Client finds the right cluster by itself, and keeps using that cluster after a restore changes its ID.
 	ClusterID uint64
-	// OnEvent, if set, gets each [Event] in order, one at a time, until the Client is closed. Nothing but
-	// [Client.Close] waits for it, so a slow one never costs a lock. A panic in it ends the process.
+	// OnEvent, if set, gets each [Event] in order, one at a time, until the Client is closed. Only [Client.Close] waits
+	// for OnEvent, so a slow OnEvent never causes a lock to be lost. A panic in OnEvent ends the process.
 	OnEvent func(Event)
 }
 

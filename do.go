@@ -5,19 +5,19 @@ import (
 	"errors"
 )
 
-// Do waits for the lock as [Client.Acquire] does, runs work, and releases the lock, on a panic too. The context of work
-// ends with ctx or with the lock, but the lock is renewed until work returns.
+// Do waits for the lock as [Client.Acquire] does, runs work, and releases the lock, even if work panics. The context
+// passed to work ends when ctx ends or the lock ends. Even after ctx has ended, the lock is renewed until work returns.
 //
-// If the lock ended under work, the error is an [*InterruptedError], even if work returned nil. If only the release
-// fails, Do returns what work did, so that finished work is not repeated; the Client goes on deleting the record.
-// Once ctx has ended, Do waits at most 250 ms for that release.
+// If the lock ended while work was running, the error is an [*InterruptedError], even if work returned nil. If only the
+// release fails, Do returns work's own result, so that the caller does not repeat finished work, and the Client keeps
+// trying to delete the record. Once ctx has ended, Do waits at most 250 ms for that release.
 func (c *Client) Do(ctx context.Context, name string, work func(context.Context, Token) error, opts ...Option) error {
 	return c.DoAll(ctx, []string{name}, work, opts...)
 }
 
-// DoAll is [Client.Do] for 1 to 32 names, whose order and repeats make no difference. It takes all of them in one
-// transaction, with one token that fences each. It holds none while it waits, so it cannot deadlock, and it gets its
-// turn as other waiters do. Losing one name ends the work's context, and frees the rest when work returns.
+// DoAll is [Client.Do] for 1 to 32 names, whose order and repeats make no difference. It takes all of them in one transaction,
+// and one token is valid for every name. DoAll holds no name while it waits, so it cannot deadlock, and it gets its turn as
+// other waiters do. If one name is lost, the work's context ends, and the other names are released when work returns.
 func (c *Client) DoAll(ctx context.Context, names []string, work func(context.Context, Token) error, opts ...Option) error {
 	names, err := nameSet(names, maxAllNames)
 	if err != nil {
@@ -29,10 +29,10 @@ func (c *Client) DoAll(ctx context.Context, names []string, work func(context.Co
 	return c.do(ctx, &acquireRequest{names: names}, opts, func(ctx context.Context, g Grant) error { return work(ctx, g.Token) })
 }
 
-// DoAny is [Client.Do] for any one of 1 to 1,024 names, which work learns from its Grant. That makes a semaphore with a
-// token for each slot, or a claim on a free partition. A refusal names one of the holders. Callers of one Client with
-// the same names take their turns one at a time, at two round trips each. If ctx ends before a caller's turn, with no
-// refusal so far, its error matches the context's alone.
+// DoAny is [Client.Do] for any one of 1 to 1,024 names. The Grant passed to work says which name was taken. Use DoAny as a
+// semaphore with a token for each slot, or to claim a free partition. If all names are held, the [*HeldError] reports one
+// of the holders. Calls on one Client with the same names ask etcd one at a time, and each needs two round trips. If ctx
+// ends before a call's turn, and etcd has refused none of those calls so far, the error matches only the context's error.
 func (c *Client) DoAny(ctx context.Context, names []string, work func(context.Context, Grant) error, opts ...Option) error {
 	names, err := nameSet(names, maxAnyNames)
 	if err != nil {
@@ -65,9 +65,10 @@ func (c *Client) do(ctx context.Context, req *acquireRequest, opts []Option, wor
 	return work(workContext{workCtx, lock}, lock.Grant())
 }
 
-// LockContext takes the context of the work of [Client.Do], [Client.DoAll] or [Client.DoAny], or one derived from it. It
-// returns a context with the same values that ends with the lock alone, and not with the caller's context. Work that is
-// shutting down uses it to hear of a loss. Any other context is returned as it is.
+// LockContext returns a context that has the values of ctx, and ends only when the lock ends, not when the caller of Do
+// cancels. Work that is shutting down after such a cancellation can use it to learn that the lock was lost. Pass the
+// context that [Client.Do], [Client.DoAll] or [Client.DoAny] gave to work, or a context derived from it. Any other
+// context is returned unchanged.
 func LockContext(ctx context.Context) context.Context {
 	lock, _ := ctx.Value(workKey{}).(*Lock)
 	if lock == nil {
@@ -92,7 +93,8 @@ func (c withValues) Value(key any) any {
 	return c.Context.Value(key)
 }
 
-// A workContext reads the clocks when it is asked, so that it is right just after a pause, before any timer has fired.
+// A workContext checks the lock's deadline in Done and Err, so that both are right just after a pause, before any timer
+// has fired.
 type workContext struct {
 	context.Context
 	lock *Lock

@@ -2,33 +2,37 @@
 //
 // A lock has one holder at a time, and frees itself when its holder dies. But a holder can pause for longer than its
 // lease and then carry on, so no lock keeps data safe on its own. Each grant therefore has a [Token] that is larger
-// than all before it, and the resource refuses an older token than one it has seen: with a [Fence] in memory, an
-// [SQLFence] in a database, a [FenceHandler] in an HTTP service, package grpcfence in a gRPC one, or [Client.Cmp] in
-// etcd itself.
+// than the tokens of all earlier grants of that name, and the resource refuses a token that is smaller than the largest
+// it has seen. That check is called a fence. Use a [Fence] in memory, an [SQLFence] in a database, a [FenceHandler] in
+// an HTTP service, package grpcfence in a gRPC one, or [Client.Cmp] in etcd itself.
 //
-// Start with [Connect], [New] and [Client.Do]. [Client.DoAll] takes several names at once, and [Client.DoAny] any one of several.
-// [Client.TryAcquire] and [Client.Acquire] return a [Lock] to hold by hand, and [Client.Observe] follows a holder.
-// Package etcdtest runs a real etcd, with faults, inside a test. The promises and their limits are in docs/guarantees.md.
+// Start with [Connect], [New] and [Client.Do]. [Client.DoAll] takes several names at once, and [Client.DoAny] any one
+// of several. [Client.TryAcquire] and [Client.Acquire] return a [Lock] that the caller must release, and
+// [Client.Observe] reports who holds a lock as that changes. Package etcdtest runs a real etcd, with faults, inside a
+// test. The promises and their limits are in docs/guarantees.md.
 //
 // # How it works
 //
-// A lock is the key <prefix>/<shard>/<name>. Its value is the holder, its lease frees it, and its mod revision is the
-// token. A grant puts the key if it is absent, and a release deletes it if it is still the same.
+// A held lock is one key in etcd, <prefix>/<shard>/<name>, called its record. The record's value names the holder, and
+// its mod revision is the token. etcd deletes the record when its lease ends. A grant puts the record if it is absent,
+// and a release deletes the record if it is unchanged.
 //
-// Ending a lease is what etcd is slowest at. So a Client's locks share one lease for each TTL, which is renewed even while
-// it is idle. That also makes a grant one round trip. [Lock.Detach] moves a record to a lease of its own.
+// Ending a lease is etcd's slowest operation. So a Client's locks with the same TTL share a lease, up to 250 keys, and
+// the Client renews that lease even while it carries no lock. Because the lease already exists, a grant takes one round
+// trip. [Lock.Detach] moves a record to a lease of its own.
 //
-// A renewal is a keepalive and a linearizable read of the lease's records, sent side by side. It counts only if the read
-// shows no newer raft term, and makes the lease's locks valid for nine tenths of the TTL from when it was sent. A timer
-// ends them at that deadline. A watch, or else the read, ends one sooner if its record is removed. A renewal that fails
-// dials a connection of its own.
+// A renewal is a keepalive and a linearizable read of the lease's records, sent side by side. The renewal counts only
+// if the read shows no newer raft term than the keepalive did, because a deposed leader still answers keepalives. The
+// lease's locks are then valid for nine tenths of the TTL from when the renewal was sent, and a timer ends them at that
+// deadline. A lock ends sooner if a watch, or the next renewal's read, finds its record removed. When a renewal fails,
+// the Client dials a separate connection and tries again there.
 //
-// A request that went unanswered may be applied at any later time. So a sweep follows each renewal, and deletes the records
-// on the lease that no lock owns.
+// etcd may apply an unanswered request at any later time, which can leave a record that no lock owns. So after each
+// renewal a clean-up, called a sweep, deletes such records from the lease.
 //
-// There is no queue in etcd. The waiter that began first leaves a hint, <prefix>/next/<name>, and other waiters let it go
-// next. No safety rests on that.
+// There is no queue in etcd. The waiter that began first, called the runner-up, writes a hint at <prefix>/next/<name>,
+// and other waiters let it go next. Hints only make waiting fair: mutual exclusion does not depend on them.
 //
-// Requests of one kind that are waiting at the same moment go as one batch. A request that later ones have overtaken is
-// hedged: it is sent again, to another member, and the first answer wins.
+// Requests of one kind that are waiting at the same moment go as one batch. A request that is still unanswered when a
+// later request has been answered is hedged: it is sent again, to another member, and the first answer wins.
 package etcdlock

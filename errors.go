@@ -10,24 +10,25 @@ import (
 	"github.com/etcdlock/etcdlock/internal/store"
 )
 
-// Match these with [errors.Is]. The errors that calls return wrap them and add the lock's name and the cause.
+// Match these with [errors.Is]. A call's error wraps one of these, and adds the lock's name and the cause.
 var (
 	// ErrHeld means that another acquisition has the lock. The error is a [*HeldError].
 	ErrHeld = errors.New("lock is held")
 	// ErrLost means that a grant is over, or can no longer be trusted: stop the work that it covered.
 	ErrLost = errors.New("lock was lost")
-	// ErrNotHeld is what [Client.Inspect] says of a free lock.
+	// ErrNotHeld is the error of [Client.Inspect] when the lock is free.
 	ErrNotHeld = errors.New("lock is not held")
-	// ErrStale means that a resource has seen a later grant, and refused this one. See [StaleError].
+	// ErrStale means that a resource refused a token, because it has seen the token of a later grant. See [StaleError].
 	ErrStale = errors.New("stale fencing token")
 	// ErrUnavailable means that etcd gave no answer. It says nothing about who holds the lock.
 	ErrUnavailable = hedge.ErrUnavailable
-	// ErrInvalid means that an argument or a [Config] broke a limit. Nothing was sent.
+	// ErrInvalid means that an argument or a [Config] broke a limit. Nothing was sent to etcd, except that a call may read
+	// before it meets the limit on different TTLs: see [WithTTL].
 	ErrInvalid = errors.New("invalid argument")
-	// ErrRewound means that etcd is issuing tokens that it has issued before.
+	// ErrRewound means that etcd's revision went backwards, as after a restore, so it would issue tokens that it has issued before.
 	ErrRewound = store.ErrRewound
 	// ErrWrongCluster means that the endpoints lead to another cluster than [Config.ClusterID], or that the Client cannot
-	// tell which of them are the right cluster.
+	// tell which endpoints belong to the right cluster.
 	ErrWrongCluster = store.ErrWrongCluster
 	// ErrReleased is the cause of a lock's context after [Lock.Release].
 	ErrReleased = errors.New("lock was released")
@@ -37,13 +38,13 @@ var (
 	ErrClosed = hedge.ErrClosed
 )
 
-// HeldError is a refusal. It matches [ErrHeld].
+// HeldError says that a lock was refused because another caller has it or is next in line. It matches [ErrHeld].
 type HeldError struct {
 	Name   string
 	Holder string // who has the lock
-	Token  Token  // the token of that holder's grant; 0, with no Holder, if a wait ended while the lock was changing hands
-	// RetryAfter is a jittered suggestion, above zero and at most one TTL. It is not the lease's time left:
-	// [Client.Inspect] gives that.
+	Token  Token  // the holder's token; 0, and Holder is empty, if the wait ended while the lock was going to an earlier waiter
+	// RetryAfter suggests how long to wait before trying again. It is jittered, above zero and at most one TTL. It is not
+	// the time left on the holder's lease: [Client.Inspect] gives that.
 	RetryAfter time.Duration
 }
 
@@ -70,15 +71,15 @@ func (e *StaleError) Error() string {
 // Is reports whether target is [ErrStale].
 func (e *StaleError) Is(target error) bool { return target == ErrStale }
 
-// InterruptedError says that the lock ended under the work of [Client.Do], [Client.DoAll] or [Client.DoAny].
+// InterruptedError says that the lock ended while the work function of [Client.Do], [Client.DoAll] or [Client.DoAny] was running.
 //
-// It matches its Cause and the work's own errors. But it matches [context.Canceled] only if the caller's context had
-// ended, since otherwise the library cancelled the work.
+// With [errors.Is] it matches both Cause and Work. The exception is [context.Canceled], which it matches only if the
+// caller's context had ended: otherwise it was the library, not the caller, that cancelled the work.
 type InterruptedError struct {
 	// Cause matches [ErrLost] or [ErrClosed].
 	Cause error
-	// Work is what the work returned. If it is nil the work finished, and running it again would repeat it. So
-	// work that stops early must return an error.
+	// Work is the error that the work function returned. Nil means that the work finished, and running it again would
+	// repeat it. A work function that stops early must therefore return an error.
 	Work error
 
 	cancelled bool

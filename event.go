@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	// maxQueuedEvents is the memory that a slow OnEvent may cost.
+	// maxQueuedEvents bounds the memory that a slow OnEvent may cost.
 	maxQueuedEvents = 1 << 16
 	// closeGrace is how long events may go on after Close.
 	closeGrace = time.Second
@@ -20,13 +20,13 @@ const (
 type EventKind string
 
 // Each [Lock] has one EventGranted, and then one EventReleased or EventLost unless it is detached or its Client is
-// closed first. So has each name that [Client.Do], [Client.DoAll] or [Client.DoAny] takes. [Client.Renew] and
-// [Client.Release] report their results too.
+// closed first. The same goes for each name that [Client.Do], [Client.DoAll] or [Client.DoAny] takes. [Client.Renew]
+// and [Client.Release] also report their results as events.
 const (
 	EventGranted       EventKind = "granted"
-	EventRefused       EventKind = "refused" // once for each grant that is seen to be in a call's way
+	EventRefused       EventKind = "refused" // once for each other grant that a call finds holding the lock
 	EventRenewed       EventKind = "renewed"
-	EventRenewalFailed EventKind = "renewal failed" // the lock is still held, and the renewal is tried again
+	EventRenewalFailed EventKind = "renewal failed" // a Lock is still held, and tries again; Client.Renew does not
 	EventReleased      EventKind = "released"       // with an Err if etcd did not confirm it
 	EventLost          EventKind = "lost"
 )
@@ -34,7 +34,7 @@ const (
 // Event is something that happened to a lock. See [Config.OnEvent].
 type Event struct {
 	Kind EventKind
-	// Grant is the lock. For a refusal it has the caller's holder and no token, and Err is the [*HeldError].
+	// Grant identifies the lock. For EventRefused it has the caller's holder and no token, and Err is the [*HeldError].
 	Grant Grant
 	// Waited is the time since the acquire began, for a grant or a refusal.
 	Waited time.Duration
@@ -42,7 +42,7 @@ type Event struct {
 	Held time.Duration
 	// Err says why, when something went wrong.
 	Err error
-	// Dropped counts the events just before this one that OnEvent missed by falling 65,536 behind.
+	// Dropped is how many events were discarded just before this event, because 65,536 were already waiting for OnEvent.
 	Dropped int
 }
 
@@ -132,8 +132,8 @@ func (q *eventQueue) drain() {
 	q.mu.Unlock()
 }
 
-// close gives the queued events closeGrace, drops the rest, and waits for the one in hand. That wait is bounded
-// because OnEvent may be stuck, or may itself be the caller of Close.
+// close goes on delivering queued events for closeGrace, drops the rest, and waits for the running call of OnEvent.
+// That wait is bounded because OnEvent may be stuck, or may itself be the caller of Close.
 func (q *eventQueue) close() {
 	q.mu.Lock()
 	q.closed = true

@@ -10,7 +10,8 @@ import (
 )
 
 // Token is a fencing token: the etcd revision at which a lock was granted. It is above zero, and each grant of a name
-// has a larger one than all before it. Tokens are not consecutive, and grants of different names may share one.
+// has a larger token than all earlier grants of that name. Tokens are not consecutive, and grants of different names
+// may have the same token.
 type Token int64
 
 // String returns the token in decimal, the form that [ParseToken] reads.
@@ -26,20 +27,21 @@ func ParseToken(s string) (Token, error) {
 	return Token(n), nil
 }
 
-// Fence guards one resource, in the process that has it, with the tokens of one lock name. It remembers the largest
-// token that it has seen, its high-water mark. The zero value is ready, and keeps the mark in memory: use [NewFence] if
-// the resource outlasts the process. A Fence is safe for concurrent use, and must not be copied.
+// Fence guards one resource by refusing stale tokens. It belongs in the process that has the resource, and all its
+// tokens must come from one lock name. It remembers the largest token that it has seen, its high-water mark. The zero
+// value is ready, and keeps the mark in memory: use [NewFence] if the resource outlasts the process. A Fence is safe
+// for concurrent use, and must not be copied.
 type Fence gate.Gate
 
-// NewFence returns a Fence whose high-water mark outlasts the process. Pass the token that was last saved as largest,
-// or 0 if there is none. If largest is negative, every call is [ErrInvalid].
+// NewFence returns a Fence whose high-water mark outlasts the process. For largest, pass the token that was last saved,
+// or 0 if there is none. If largest is negative, every call on the Fence fails with [ErrInvalid].
 //
 // The Fence calls save before the first access with a larger token, and save must make that token durable before it
-// returns nil. If it fails, the access does not run, and the next call that is not stale saves again. Calls of save run
-// one at a time, never beside an access, and never with a smaller token than before. They must not use the Fence. With
-// a nil save, nothing is saved.
+// returns nil. If save fails, the access does not run, and the next call whose token is not stale calls save again.
+// Calls of save run one at a time, never during an access, and never with a smaller token than before. The save
+// function must not use the Fence. With a nil save, nothing is saved.
 func NewFence(largest Token, save func(Token) error) *Fence {
-	if largest < 0 { // To take a damaged mark for none would let every old token in.
+	if largest < 0 { // Treating a damaged mark as 0 would let every old token in.
 		err := invalid(fmt.Sprintf("NewFence got %d as largest; want the saved token, or 0", largest))
 		return (*Fence)(gate.Broken(err))
 	}
@@ -58,9 +60,10 @@ func NewFence(largest Token, save func(Token) error) *Fence {
 // An equal token passes. The check and the access are one step, so calls run one at a time, and access must not use
 // the same Fence.
 //
-// The high-water mark rises as a call arrives, and stays even if access fails or panics. A new holder therefore waits
-// for the access that is running, and for none of the old holder's calls that are waiting. Do cannot interrupt access,
-// so access must not wait for a holder. [FenceHandler] and package grpcfence do interrupt their handlers.
+// The high-water mark rises as soon as a call arrives, and stays raised even if access fails or panics. A new holder
+// therefore waits only for the access that is running: the old holder's queued calls are refused. Do cannot interrupt a
+// running access, so access must not block waiting for a lock holder, which may be paused. [FenceHandler] and package
+// grpcfence do interrupt their handlers.
 //
 // Send reads through the fence as well as writes. Otherwise an old holder can still write between the new holder's
 // read and its first write.
@@ -68,8 +71,8 @@ func (f *Fence) Do(token Token, access func() error) error {
 	return f.DoContext(context.Background(), token, access)
 }
 
-// DoContext is [Fence.Do] for a caller that may leave. If ctx ends before access starts, DoContext stops waiting and
-// returns ctx.Err(), and access does not run. A save or an access that has started is always waited for.
+// DoContext is [Fence.Do] with a context that bounds the wait. If ctx ends before access starts, DoContext stops waiting and
+// returns ctx.Err(), and access does not run. Once a save or the access has started, DoContext always waits for it to finish.
 func (f *Fence) DoContext(ctx context.Context, token Token, access func() error) error {
 	if err := checkToken(token); err != nil {
 		return err

@@ -10,8 +10,8 @@ import (
 	"github.com/etcdlock/etcdlock/internal/store"
 )
 
-// Grant names one acquisition. Its three fields are all that another process needs to renew or release it. They are no
-// secret: anyone who can read the prefix can learn them.
+// Grant identifies one acquisition. Its three fields are all that another process needs to renew or release it. They
+// are no secret: anyone who can read the prefix can learn them.
 type Grant struct {
 	Name   string `json:"name"`
 	Holder string `json:"holder"`
@@ -32,7 +32,7 @@ func (g Grant) check() error {
 
 var errNoSuchGrant = fmt.Errorf("%w: it has no record with this holder and token", ErrLost)
 
-// whyLost explains a record, or nil, that is not this grant's.
+// whyLost returns the error for a grant that does not match the record, which is nil if the lock is free.
 func (g Grant) whyLost(record *mvccpb.KeyValue) error {
 	if record != nil && string(record.Value) == g.Holder && Token(record.CreateRevision) == g.Token {
 		return fmt.Errorf("%w: Detach, or a release within WithMinHold, has replaced this token; "+
@@ -41,7 +41,7 @@ func (g Grant) whyLost(record *mvccpb.KeyValue) error {
 	return errNoSuchGrant
 }
 
-// Cmp is [Lock.Cmp] for work that has no Lock, such as that of [Client.Do]. It never holds for a token below 1.
+// Cmp is [Lock.Cmp] for work that has no Lock, such as that of [Client.Do]. The comparison is always false for a token below 1.
 func (c *Client) Cmp(name string, token Token) clientv3.Cmp {
 	if token < 1 {
 		token = -1 // An absent key has a mod revision of 0.

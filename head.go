@@ -17,22 +17,23 @@ import (
 	"github.com/etcdlock/etcdlock/internal/waitq"
 )
 
-// localWait is how long a head waits for a lock of its own Client before it asks etcd. Short holds then cost no hint.
+// localWait is how long a head waits for a lock of its own Client before it asks etcd. If that lock is released in
+// time, no hint has to be written.
 const localWait = 20 * time.Millisecond
 
-// A head is the first caller of a queue, while it asks for the lock.
+// A head is the first caller in one of the Client's wait queues. Only the head asks etcd for the lock.
 type head struct {
 	client *Client
 	req    *acquireRequest
 	queue  *waitq.Queue
 
 	hints   *lease.Reservation // nil until it takes a hint
-	unknown bool               // a request for a hint may be applied yet
+	unknown bool               // etcd may still apply an unanswered put of a hint
 	unwatch []func()
 	wake    chan struct{}
 
 	mu      sync.Mutex
-	changed map[int]bool // the names, by index, that the watch has told of since they were read; true if freed
+	changed map[int]bool // by index, the names that the watch has reported since they were read; true if deleted
 }
 
 // lead asks for the lock until it is granted. If waiting ends first, it returns neither a lock nor an error.
@@ -56,7 +57,7 @@ func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 		case err == nil && req.anyOne:
 			h.queue.Answered(errQueued, req.revision, took)
 			return lock, nil
-		case err == nil: // The callers behind this one now wait for it as they would for any rival.
+		case err == nil: // The callers behind now wait for this grant as for any other holder's.
 			h.queue.Answered(c.heldError(lock.Grant()), req.revision, took)
 			req.wait.Granted()
 			return lock, nil
@@ -75,7 +76,7 @@ func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 		case !errors.Is(err, ErrUnavailable):
 			h.queue.Answered(nil, 0, 0)
 			return nil, err
-		case cutShort: // That says nothing about etcd.
+		case cutShort: // The caller's own limit ended the request, which is no sign of an outage.
 			return nil, nil
 		case errors.Is(err, hedge.ErrNoAnswer):
 			err = errSilent
@@ -100,10 +101,10 @@ func (h *head) awaitLocalRelease(ctx context.Context) bool {
 	return task.Await(ctx, released, wait)
 }
 
-// awaitChance follows a refusal, and returns when the call should ask again. It reads first unless it has just heard of
-// the release of its one name. For a DoAny, changed has the names to read, or is nil for all.
+// awaitChance waits after a refusal, and returns when the call should ask again. readFirst is true unless the watch has
+// just reported the release of the call's only name. For a DoAny, changed lists the names to read, or is nil for all.
 //
-// A runner-up watches its names, and so does a DoAny, which takes no hints and has too many names to poll.
+// A runner-up watches its names. So does a DoAny, which takes no hints and has too many names to poll. Other waiters poll.
 func (h *head) awaitChance(ctx context.Context) (readFirst bool, changed []int) {
 	c, req := h.client, h.req
 	watching := req.anyOne || req.wait.Hints() == len(req.names)
@@ -125,7 +126,7 @@ func (h *head) awaitChance(ctx context.Context) (readFirst bool, changed []int) 
 		return true, nil
 	case <-ctx.Done():
 	}
-	// Every DoAny that waits hears of each release. The more races this one has lost, the longer it lets others go first.
+	// Every DoAny that waits hears of each release. The more races this call has lost, the longer it lets others go first.
 	if req.lostRaces > 0 {
 		task.Sleep(ctx, task.Jitter(time.Millisecond<<min(req.lostRaces, 7)))
 	}
@@ -139,8 +140,8 @@ func (h *head) awaitChance(ctx context.Context) (readFirst bool, changed []int) 
 	return len(req.names) > 1 || !h.changed[0], slices.Collect(maps.Keys(h.changed))
 }
 
-// takeHints makes the call the runner-up of the names that have no earlier one. A failure costs it only its place. It
-// reports whether etcd answered.
+// takeHints makes the call the runner-up of each name that has no earlier waiter. If that fails, the call loses only
+// its place in line. takeHints reports whether etcd answered.
 func (h *head) takeHints(ctx context.Context) (answered bool) {
 	c, req := h.client, h.req
 	if req.anyOne {
@@ -150,7 +151,7 @@ func (h *head) takeHints(ctx context.Context) (answered bool) {
 	if len(claims) == 0 {
 		return true
 	}
-	h.watch(len(claims)+req.wait.Hints() == len(req.names)) // A runner-up's watch is then ready by the time of the answer.
+	h.watch(len(claims)+req.wait.Hints() == len(req.names)) // Start early, so the watch is ready when etcd answers.
 	h.queue.Asking()
 	began, err := time.Now(), c.store.Admit(ctx)
 	if h.hints == nil && err == nil {
@@ -207,7 +208,7 @@ func (h *head) watch(on bool) {
 	}
 }
 
-// leave has a sweep delete the hints that the call still has.
+// leave stops the watch, and asks a sweep to delete any hints that the call may still have in etcd.
 func (h *head) leave() {
 	h.watch(false)
 	switch {

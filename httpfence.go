@@ -12,14 +12,15 @@ import (
 // TokenHeader is the request header that carries a fencing token, in decimal.
 const TokenHeader = "Fencing-Token"
 
-// largestHeader carries the high-water mark on a refusal. It tells that 412 from one for If-Match and the like.
+// largestHeader carries the high-water mark on a refusal. It distinguishes the fence's 412 from a 412 for If-Match and the like.
 const largestHeader = "Fencing-Token-Largest"
 
 // maxReadAhead bounds the memory that a request takes while it waits for the fence.
 const maxReadAhead = 64 << 10
 
-// FenceHandler runs next inside the [Fence] that fence returns for the request, with the token in [TokenHeader]. It
-// answers these requests itself, with Cache-Control: no-store, and they never reach next:
+// FenceHandler checks the token in each request's [TokenHeader] against the [Fence] that fence returns for the request,
+// and runs next while holding that Fence. It answers the following requests itself, with Cache-Control: no-store, and
+// they never reach next:
 //
 //	428  no token
 //	400  a malformed token, or more than one
@@ -32,29 +33,31 @@ const maxReadAhead = 64 << 10
 //
 // The Fence is held until next returns, so requests for one resource run one at a time. A larger token interrupts the
 // running request: its context ends, and its reads and writes fail, with a [*StaleError] as the cause. The interrupted
-// request is answered with 412, though next may have done some of its work. There are two exceptions. A response that
-// had begun is aborted, with [http.ErrAbortHandler]. And if next still reports success, with a status below 400 and up
-// to 64 KiB of body, that response is sent, unless the method is GET.
+// request is answered with 412, though next may have done some of its work. There are two exceptions to the 412. If the
+// response had already begun, it is aborted with [http.ErrAbortHandler]. If next still reports success, with a status
+// below 400 and up to 64 KiB of body, that response is sent, unless the method is GET.
 //
 // The ResponseWriter that next gets is an [http.Flusher], an [http.Hijacker] and an [http.CloseNotifier], and works with
 // [http.ResponseController].
 //
-// A request whose client has gone stops waiting. Over HTTP/1 the server notices that only once the body has been read,
-// so FenceHandler reads a body of up to 64 KiB before it waits. A request with a larger or chunked body, or an Expect
-// header, can still run for a client that has gone, but not after a newer holder's request has arrived.
+// A request stops waiting for the Fence when its client disconnects. Over HTTP/1 the server notices a disconnection only once
+// the body has been read, so FenceHandler reads a body of up to 64 KiB before it waits. A request with a larger or chunked
+// body, or an Expect header, can still run for a client that has gone, but not after a newer holder's request has arrived.
 //
-// Work that outlives next is not fenced. That includes a call to another server which next gives up on, as a reverse
-// proxy does when its client goes: fence in the process that has the data. For the same reason [http.TimeoutHandler]
-// belongs outside this handler. So does authentication: a token is not a credential, and one that is too large shuts
-// every holder out.
+// Work that outlives next is not fenced. An example is a call to another server that next abandons, as a reverse proxy
+// does when its client disconnects. So put the fence in the process that has the data. [http.TimeoutHandler] also
+// leaves work running, so it must wrap FenceHandler, and not next. Authenticate before FenceHandler too: a token is not
+// a credential, and a forged token that is too large shuts every holder out.
 //
-// FenceHandler adds [TokenHeader] to the response's Vary header, for caches. Let next add to Vary, and not set it.
+// FenceHandler adds [TokenHeader] to the response's Vary header, for caches. The next handler may add values to Vary,
+// but must not replace it.
 func FenceHandler(fence func(*http.Request) *Fence, next http.Handler) http.Handler {
 	if fence == nil || next == nil {
 		panic(invalid("FenceHandler got nil; want a fence function and a handler"))
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		// A cache that answered a new holder's read with an old holder's response would keep that read from the fence.
+		// A cache that answered a new holder's read with an old holder's response would hide that read from the fence, whose
+		// mark would then not rise.
 		w.Header().Add("Vary", TokenHeader)
 		values := r.Header.Values(TokenHeader)
 		if len(values) == 0 {
@@ -124,8 +127,8 @@ func (b *bufferedBody) Read(p []byte) (int, error) {
 
 // SendFenced sends a copy of req with token in [TokenHeader]. A nil client means [http.DefaultClient].
 //
-// If a [FenceHandler] refuses the token as stale, the error is a [*StaleError] and there is no response. Anything
-// else is as from [http.Client.Do]: check the status, and close the body. That includes a 412 that is not the fence's.
+// If a [FenceHandler] refuses the token as stale, the error is a [*StaleError] and there is no response. Every other result
+// is that of [http.Client.Do], including a 412 that did not come from the fence: check the status, and close the body.
 func SendFenced(client *http.Client, req *http.Request, token Token) (*http.Response, error) {
 	if req == nil {
 		return nil, invalid("req is nil; want a request")

@@ -15,7 +15,7 @@ import (
 // Record is a held lock, as etcd had it a moment ago.
 type Record struct {
 	Grant Grant
-	// ExpiresIn is the time left on the lease, rounded down to whole seconds. It is for people: a holder goes by
+	// ExpiresIn is the time left on the lease, rounded down to whole seconds. It is meant for display: a holder should use
 	// [Lock.ValidUntil]. It is zero for a key that was written by hand without a lease, which never expires.
 	ExpiresIn time.Duration
 	// Note is the text of [WithNote], and Since is when the grant was asked for, by the holder's clock. Both are zero for
@@ -55,7 +55,7 @@ func (c *Client) inspect(ctx context.Context, name string) (Record, error) {
 	if err != nil {
 		return Record{}, err
 	}
-	// An unknown lease may have ended since the read, or a former leader may have answered. Only a read can tell.
+	// If etcd does not know the lease, either it ended after the read or a former leader answered. Reading again tells which.
 	if record.ExpiresIn = state.Left; state.TTL == 0 {
 		if reads, err = c.store.Read(ctx, key); err != nil {
 			return Record{}, err
@@ -67,12 +67,12 @@ func (c *Client) inspect(ctx context.Context, name string) (Record, error) {
 	return record, nil
 }
 
-// List yields the locks that are held, shard by shard and by name within each. It reads the first 1,000 of every
-// shard at once, and the rest a page at a time. It is no snapshot: a lock that is held throughout appears once, and one that
-// comes or goes meanwhile at most once. An error is the last thing yielded.
+// List yields the locks that are held, shard by shard and by name within each. It reads the first 1,000 locks of every
+// shard concurrently, and the rest a page at a time. The result is not a snapshot: a lock that is held throughout appears
+// once, and a lock that is granted or released meanwhile appears at most once. After yielding an error, List stops.
 func (c *Client) List(ctx context.Context) iter.Seq2[Grant, error] { return c.ListPrefix(ctx, "") }
 
-// ListPrefix is [Client.List] for the names that begin with prefix. It reads no others.
+// ListPrefix is [Client.List] for the names that begin with prefix. It reads no other names from etcd.
 func (c *Client) ListPrefix(ctx context.Context, prefix string) iter.Seq2[Grant, error] {
 	return func(yield func(Grant, error) bool) {
 		if err := checkText("prefix", prefix, maxNameBytes); err != nil && prefix != "" {

@@ -16,8 +16,8 @@ import (
 	"github.com/etcdlock/etcdlock/internal/store"
 )
 
-// Lock is one acquisition, which its Client renews until it ends. A lock that has ended stays ended. Its methods are
-// safe for concurrent use.
+// Lock is one acquisition of a name. The Client renews the lock until it ends: by a release, a detach, a loss or
+// [Client.Close]. A lock that has ended stays ended. Its methods are safe for concurrent use.
 type Lock struct {
 	client      *Client
 	names       []string      // several only for DoAll, whose Lock no caller sees
@@ -34,8 +34,8 @@ type Lock struct {
 	cancel      context.CancelCauseFunc
 
 	mu         sync.Mutex
-	validUntil time.Time   // once it has ended
-	movingTo   *lease.Term // of the lease that Detach is moving it to
+	validUntil time.Time   // the last deadline; set when the lock ends
+	movingTo   *lease.Term // the term of the lease that Detach is moving the record to
 	startWatch *time.Timer
 	unwatch    []func()
 	cancelWork context.CancelCauseFunc
@@ -62,7 +62,7 @@ func (c *Client) newLock(req *acquireRequest, t target) *Lock {
 // begin starts the life of a lock whose records have been put.
 func (l *Lock) begin(ctx context.Context, req *acquireRequest, sent time.Time, token int64) error {
 	c, values := l.client, context.WithoutCancel(ctx)
-	if ctx.Value(workKey{}) != nil { // LockContext must not take this lock's context for that of the work around it.
+	if ctx.Value(workKey{}) != nil { // LockContext must not find the lock of an enclosing Do in this lock's context.
 		values = context.WithValue(values, workKey{}, nil)
 	}
 	l.ctx, l.cancel = context.WithCancelCause(values)
@@ -102,20 +102,22 @@ func (l *Lock) grantOf(name string) Grant {
 	return Grant{Name: name, Holder: l.holder, Token: l.Token()}
 }
 
-// Context ends when the lock does, and before its lease can run out. Its [context.Cause] then matches [ErrLost],
-// [ErrReleased], [ErrDetached] or [ErrClosed]. It has the values of the acquire's context, but not its cancellation.
+// Context returns a context that ends when the lock ends, and before the lock's lease can run out in etcd. Its
+// [context.Cause] then matches [ErrLost], [ErrReleased], [ErrDetached] or [ErrClosed]. It has the values of the context
+// that the lock was acquired with, but is not cancelled with that context.
 func (l *Lock) Context() context.Context { return l.ctx }
 
-// Err returns nil while the lock is held, and then why it ended. It reads the clocks, so it is right even just after a
-// pause or a suspend, before any timer has fired. The process can still pause right after it: only a fence is safe.
+// Err returns nil while the lock is held, and afterwards the reason that it ended. Err reads the clocks itself, so it
+// is right even just after a process pause or a machine suspend, before any timer has fired. The process can still
+// pause just after Err returns nil, so only a fence keeps the resource safe.
 func (l *Lock) Err() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.errLocked()
 }
 
-// ValidUntil returns when the lock will end unless a renewal succeeds first. It can end sooner, and this time then stays
-// as it was: only [Lock.Err] says whether it is held.
+// ValidUntil returns when the lock will end unless a renewal succeeds first. If the lock ends sooner, ValidUntil goes
+// on returning the last deadline, so use [Lock.Err] to learn whether the lock is held.
 func (l *Lock) ValidUntil() time.Time {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -125,7 +127,8 @@ func (l *Lock) ValidUntil() time.Time {
 	return l.deadline()
 }
 
-// deadline's caller holds l.mu. While the record may be on either of two leases, the earlier end counts.
+// deadline returns when the lock stops being valid. During a Detach the record may be on either of two leases, so the
+// earlier deadline counts. The caller holds l.mu.
 func (l *Lock) deadline() time.Time {
 	term, _ := l.reservation.Term()
 	if l.movingTo != nil && l.movingTo.ValidUntil().Before(term.ValidUntil()) {
@@ -134,10 +137,12 @@ func (l *Lock) deadline() time.Time {
 	return term.ValidUntil()
 }
 
-// Cmp holds only while this grant's record exists. Put it in the If of a transaction on the same etcd client.
+// Cmp returns a comparison that is true only while this grant's record exists. Put it in the If of a transaction on the
+// same etcd client.
 func (l *Lock) Cmp() clientv3.Cmp { return l.client.Cmp(l.names[0], l.Token()) }
 
-// onEnd has the lock's end cancel the context of its work too, before anyone can learn of it otherwise.
+// onEnd registers the cancel function of the work's context. endLocked calls that function under l.mu, so that the work
+// is cancelled before anyone else can learn of the end.
 func (l *Lock) onEnd(cancel context.CancelCauseFunc) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -190,7 +195,7 @@ func (l *Lock) endLocked(cause error) {
 	}
 }
 
-// endedError names the lock in a cause. Every lock ends, so it is formatted only on demand.
+// endedError names the lock in a cause. Every lock ends with such an error, so the message is formatted only on demand.
 type endedError struct {
 	names []string
 	cause error

@@ -1,7 +1,7 @@
 package etcdlock
 
-// A record that must outlast this process moves off the Client's lease, to one that the Client does not renew. Only a put
-// changes a key's lease, so the record gets a new token.
+// A record that must outlast this process moves off the Client's lease, to a lease that the Client does not renew. Only
+// a put changes a key's lease, so the record gets a new token.
 
 import (
 	"context"
@@ -25,8 +25,8 @@ var (
 	errMoveUnanswered = fmt.Errorf("%w: etcd did not confirm its move to a lease of its own", ErrLost)
 )
 
-// move puts the lock's keys on another lease, if they are still this grant's, and returns the new token. Unknown means that
-// they may have moved, or may yet, although there is an error.
+// move puts the lock's keys on another lease, if they are still this grant's, and returns the new token. If unknown is
+// true, the keys may have moved, or may still move, even if there is an error.
 func (l *Lock) move(ctx context.Context, to clientv3.LeaseID, also ...clientv3.Cmp) (token int64, unknown bool, err error) {
 	out, unknown, err := l.client.store.Write(ctx, time.Now(),
 		&store.Change{If: append(l.stillOurs(), also...), Put: l.entries, Lease: to, Else: l.records})
@@ -44,12 +44,14 @@ func (l *Lock) move(ctx context.Context, to clientv3.LeaseID, also ...clientv3.C
 	}
 }
 
-// Detach hands the lock over, as a new grant with a new token and a whole TTL, on a lease of its own. It ends the lock's
-// context, and the Client no longer renews it. Read [Lock.Grant] afterwards: that is now the caller's, to renew before
-// validUntil with [Client.Renew] and to release with [Client.Release], from any process. The old token stops working.
+// Detach turns the lock into a grant that any process can renew and release. The grant gets a new token, a whole TTL
+// and a lease of its own, and the old token stops working. The lock's context ends, and the Client stops renewing it.
+// Call [Lock.Grant] after Detach to get the new grant. The caller must renew that grant with [Client.Renew] before
+// validUntil, and release it with [Client.Release].
 //
-// If Detach fails, the lock is either still held or has ended, and [Lock.Err] says which. It gives up after about 5 s of
-// silence from etcd. It is [ErrInvalid] within the time of [WithMinHold], of which another process would not know.
+// If Detach fails, the lock is either still held or has ended, and [Lock.Err] says which. Detach gives up after about
+// 5 s of silence from etcd. During the minimum hold of [WithMinHold] it fails with [ErrInvalid], because another
+// process would not know of that hold.
 func (l *Lock) Detach() (validUntil time.Time, err error) {
 	l.release.running <- struct{}{}
 	defer func() { <-l.release.running }()
@@ -131,7 +133,7 @@ func (l *Lock) endMove(to *lease.Detached, token int64, unknown bool, err error)
 		l.endLocked(errMoveUnanswered)
 	case errors.Is(ended, ErrClosed): // A Release may come much later, when the sweep has long since freed the name.
 		l.release.done, l.release.result = true, &endedError{names: l.names, cause: errMoveUnanswered}
-	case errors.Is(ended, ErrReleased): // That Release is waiting, and must not take the move for a loss.
+	case errors.Is(ended, ErrReleased): // A Release is waiting, and must not mistake the move for a loss.
 		l.release.leftToSweep = true
 		l.report(EventReleased, nil)
 	}
@@ -140,8 +142,8 @@ func (l *Lock) endMove(to *lease.Detached, token int64, unknown bool, err error)
 
 func (l *Lock) inMinHold() bool { return time.Now().Before(l.takenUntil) }
 
-// moveToLapsingLease keeps the name taken until the minimum hold has passed, whatever becomes of this process. If the Client
-// is still there then, it deletes the keys on time.
+// moveToLapsingLease keeps the name taken until the minimum hold has passed, whatever becomes of this process. If the
+// Client is still open when the hold ends, it deletes the keys then, without waiting for the lease to expire.
 func (l *Lock) moveToLapsingLease(ctx context.Context) error {
 	c := l.client
 	id, forget, err := c.leases.Lapsing(ctx, l.takenUntil)
@@ -164,7 +166,7 @@ func (l *Lock) moveToLapsingLease(ctx context.Context) error {
 	return err
 }
 
-// keepMoving follows a move that failed. Until one succeeds the records stay owned, on the Client's lease.
+// keepMoving retries after moveToLapsingLease has failed. Until a move succeeds, the records stay owned, on the Client's lease.
 func (l *Lock) keepMoving() {
 	c := l.client
 	pauses := task.Backoff(c.store.Hedger.Delay, l.ttl)

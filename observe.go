@@ -13,15 +13,15 @@ import (
 const (
 	// observeRetry is how long an observer waits after a read that failed.
 	observeRetry = time.Second
-	// observePause is the least time between its reads, so that a hot lock costs etcd few of them.
+	// observePause is the least time between an observer's reads, so that a busy lock costs etcd few reads.
 	observePause = 20 * time.Millisecond
 )
 
-// Observe yields the holder of a lock now, and then each change. A Token of 0 means that the lock is free. It takes no
-// lock, and it skips the changes that a slow reader has missed, but it never goes back.
+// Observe yields the holder of a lock now, and then each change. A Token of 0 means that the lock is free. Observe
+// takes no lock. A slow reader misses some changes, but never gets an older state after a newer state.
 //
-// An outage is yielded once, as [ErrUnavailable], and is followed by the holder when etcd is back. Any other error, such
-// as the end of ctx, is the last thing yielded.
+// An outage is yielded once, as [ErrUnavailable], and the current holder is yielded when etcd is back. Any other error,
+// such as the end of ctx, is the last thing yielded.
 func (c *Client) Observe(ctx context.Context, name string) iter.Seq2[Grant, error] {
 	return func(yield func(Grant, error) bool) {
 		if err := checkName(name); err != nil {
@@ -47,7 +47,7 @@ func (c *Client) Observe(ctx context.Context, name string) iter.Seq2[Grant, erro
 			case !errors.Is(err, ErrUnavailable):
 				yield(Grant{}, err)
 				return
-			case ctx.Err() != nil: // The next call says so, and does not look like an outage.
+			case ctx.Err() != nil: // Not an outage: the next c.call returns the context's error.
 			case !outage:
 				if outage = true; !yield(Grant{}, err) {
 					return
@@ -57,7 +57,7 @@ func (c *Client) Observe(ctx context.Context, name string) iter.Seq2[Grant, erro
 	}
 }
 
-// An observer takes a watch's events only as a reason to read, and so keeps none of them.
+// An observer reads the record again whenever the watch reports a change, so it need not store the watch's events.
 type observer struct {
 	client   *Client
 	key      string

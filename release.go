@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// clearWait is how long a call stays to see its clean-up through, even after its context has ended.
+	// clearWait is how long a call waits for its clean-up to finish, even after its context has ended.
 	clearWait = 100 * time.Millisecond
 	// releaseWait is how long Do waits for its release once its context has ended.
 	releaseWait = 250 * time.Millisecond
@@ -33,21 +33,23 @@ type release struct {
 // Release ends the lock's context, and then frees the lock. It returns [ErrLost] if the lock had been lost. It may be
 // called again, works after [Client.Close], and does nothing after [Lock.Detach].
 //
-// A ctx that has already ended is ignored, so that a deferred Release works. One that ends during the call ends the
-// wait. After any failure the Client goes on trying in the background, and at worst the record goes with its lease.
+// A ctx that has already ended is ignored, so that a deferred Release works. If ctx ends during the call, Release stops
+// waiting for etcd. After any failure the Client goes on trying in the background, and at worst etcd deletes the record
+// when its lease ends.
 func (l *Lock) Release(ctx context.Context) error {
 	l.end(ErrReleased)
-	if ctx.Err() != nil { // Asked only now, since ctx may be the lock's own.
+	if ctx.Err() != nil { // Checked after l.end, which ends ctx if it is the lock's own context.
 		ctx = context.WithoutCancel(ctx)
 	}
-	// A batch reads its callers' contexts under a mutex, and the context of another lock's work would take that Lock's.
+	// A batch calls ctx.Err under its own mutex. If ctx is the work context of another lock, Err may take that Lock's
+	// mutex, so the batch gets a plain child of ctx.
 	bound, cancel := context.WithCancel(ctx)
 	defer cancel()
 	return l.releaseEnded(bound)
 }
 
-// releaseAfterWork is Release for Do, which must return soon after ctx has ended. Only the move for a minimum hold is waited
-// for regardless, since a process that exits could not finish it.
+// releaseAfterWork is Release for Do, which must return soon after ctx has ended. The exception is a release during a
+// minimum hold: Do waits for the record's move, because a process that exits could not finish it.
 func (l *Lock) releaseAfterWork(ctx context.Context) error {
 	l.end(ErrReleased)
 	bound, cancel := context.WithCancel(context.WithoutCancel(ctx))
@@ -63,14 +65,14 @@ func (l *Lock) releaseAfterWork(ctx context.Context) error {
 
 func (l *Lock) releaseEnded(ctx context.Context) error {
 	r := &l.release
-	if !r.takeTurn(ctx) { // The turn may be a Detach's, which leaves the record of a released lock to its release.
+	if !r.takeTurn(ctx) { // A Detach may have the turn, and will leave the record to this release, so carry on in the background.
 		l.client.tasks.Go(func() { _ = l.releaseEnded(context.WithoutCancel(ctx)) })
 		return l.client.explain(ctx, "release", label(l.names), hedge.ErrNoAnswer)
 	}
 	defer func() { <-r.running }()
 	switch cause := l.Err(); {
 	case r.done:
-	case errors.Is(cause, ErrLost): // A record may have outlived the deadline, or the loss of another.
+	case errors.Is(cause, ErrLost): // Records may remain after a missed deadline, or after a DoAll lost one name.
 		r.done, r.result = true, cause
 		if l.inMinHold() {
 			l.client.tasks.Go(l.outlastMinHold)
@@ -86,7 +88,8 @@ func (l *Lock) releaseEnded(ctx context.Context) error {
 	return r.result
 }
 
-// takeTurn takes the turn if it is free, even when ctx has ended, so some call always sees to the record.
+// takeTurn waits until no other Release or Detach is running, and reports false if ctx ends first. If none is running
+// it succeeds even when ctx has ended, so that some call always deletes the record.
 func (r *release) takeTurn(ctx context.Context) bool {
 	select {
 	case r.running <- struct{}{}:
@@ -101,7 +104,7 @@ func (r *release) takeTurn(ctx context.Context) bool {
 	}
 }
 
-// attemptRelease frees a lock that was not lost, but ended by Release or else by Close, and sets the result.
+// attemptRelease frees a lock that Release or Close has ended, as opposed to a lost lock, and sets l.release.result.
 func (l *Lock) attemptRelease(ctx context.Context, endedByRelease bool) {
 	c, r := l.client, &l.release
 	var err error
@@ -137,8 +140,8 @@ func (l *Lock) attemptRelease(ctx context.Context, endedByRelease bool) {
 	}
 }
 
-// removeMoved deletes the record from whichever lease it is on, since the sweep may not have yet. A move
-// changes its mod revision, but not the revision at which it was created.
+// removeMoved deletes the record from whichever lease it is on, since the sweep may not have deleted it yet. It
+// compares the record's create revision, which a move does not change, unlike the mod revision.
 func (l *Lock) removeMoved(ctx context.Context) error {
 	key := l.records[0]
 	_, _, err := l.client.store.Write(ctx, time.Now(), &store.Change{
@@ -147,7 +150,8 @@ func (l *Lock) removeMoved(ctx context.Context) error {
 	return err
 }
 
-// stillOurs also compares the lease, which tells this grant from one that a restored etcd has given the same token.
+// stillOurs returns compares that hold while the records are this grant's. They check the lease as well as the token,
+// because a restored etcd may have given another grant the same token.
 func (l *Lock) stillOurs() []clientv3.Cmp {
 	return append(l.recordsAt(l.token.Load()), store.OnLease(l.records[0], l.reservation.ID()))
 }
@@ -161,8 +165,8 @@ func (l *Lock) recordsAt(revision int64) []clientv3.Cmp {
 }
 
 // Release frees a grant, from any process, if its name, holder and token all match the record. Otherwise it changes
-// nothing, and the error matches [ErrLost]. If the record is gone and an unanswered attempt of this same call may be
-// what removed it, Release returns nil.
+// nothing, and the error matches [ErrLost]. The exception is a record that is gone after this call sent an attempt that
+// went unanswered: that attempt may have removed the record, so Release returns nil.
 func (c *Client) Release(ctx context.Context, g Grant) error {
 	if err := g.check(); err != nil {
 		return err
@@ -178,15 +182,15 @@ func (c *Client) Release(ctx context.Context, g Grant) error {
 	return err
 }
 
-// remove deletes the records of a grant. It does not take a hedged attempt's work for a loss.
+// remove deletes the records of a grant. If another attempt of this request may have deleted them, their absence is not a loss.
 func (c *Client) remove(ctx context.Context, g Grant, records []string, ch *store.Change) error {
 	before := max(c.store.Cluster.Revision(), int64(g.Token))
 	out, unknown, err := c.store.Write(ctx, time.Now(), ch)
 	if err != nil || out.Wrote {
 		return err
 	}
-	// This is rare, so the records are read now and not in every release. One from before the call shows that no attempt
-	// of ours deleted anything.
+	// A failed compare is rare, so the records are read only now and not in every release. A record that is older than
+	// this call proves that none of its attempts deleted anything.
 	reads, _ := c.store.ReadForSweep(ctx, records...)
 	i := slices.IndexFunc(reads, func(read store.Read) bool { return read.Found != nil && read.Found.ModRevision <= before })
 	switch {

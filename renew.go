@@ -15,7 +15,8 @@ import (
 	"github.com/etcdlock/etcdlock/internal/task"
 )
 
-// watchAfter spares short holds the cost of a watch, and leaves two round trips in which to tell of a removal in 250 ms.
+// watchAfter is how long a lock is held before its records are watched. The delay spares short holds the cost of a
+// watch, and still leaves time for two round trips, so that a removal is reported within 250 ms.
 const watchAfter = 100 * time.Millisecond
 
 // leaseHolder is a Lock as its lease sees it, with methods that Lock should not export.
@@ -56,11 +57,12 @@ func (l *Lock) recheck(key string) {
 	}
 }
 
-// Renew extends a grant by its lease's TTL, once, and returns until when it can be trusted. It works from any process,
-// and only if the name, holder and token all match the record: otherwise the error matches [ErrLost].
+// Renew extends a grant by its lease's TTL, once, and returns the time until which the grant can be trusted. It works
+// from any process, and only if the name, holder and token all match the record: otherwise the error matches [ErrLost].
 //
-// It is for grants that were detached, since a [Lock] renews itself. Any other grant may share its lease with other locks,
-// which Renew must not keep alive. It then extends nothing, and returns the end of the time that is left.
+// Renew is meant for grants from [Lock.Detach], since a [Lock] renews itself. A grant that was not detached may share
+// its lease with other locks, which Renew must not keep alive. If the lease is shared, Renew extends nothing, and
+// returns the time until which the grant can still be trusted.
 func (c *Client) Renew(ctx context.Context, g Grant) (validUntil time.Time, err error) {
 	if err := g.check(); err != nil {
 		return time.Time{}, err
@@ -81,7 +83,7 @@ func (c *Client) Renew(ctx context.Context, g Grant) (validUntil time.Time, err 
 	return validUntil, err
 }
 
-// renewGrant needs the read first, to learn the lease.
+// renewGrant makes one attempt. It must read the record before the keepalive, because only the record has the lease's ID.
 func (c *Client) renewGrant(ctx context.Context, g Grant) (time.Time, error) {
 	term, key := lease.Begin(), c.Key(g.Name)
 	reads, err := c.store.Read(ctx, key)
@@ -120,7 +122,8 @@ func (c *Client) renewGrant(ctx context.Context, g Grant) (time.Time, error) {
 	return term.ValidUntil(), nil
 }
 
-// carriesAnother reports whether a lease has a record other than this one. Its list of keys is only a hint, so they are read.
+// carriesAnother reports whether a lease has a record other than the given record. etcd's list of a lease's keys may be
+// out of date, so the listed keys are read.
 func (c *Client) carriesAnother(ctx context.Context, id clientv3.LeaseID, listed []string, record string) (bool, error) {
 	others := slices.DeleteFunc(listed, func(key string) bool { return key == record || !isRecord(c.cfg.Prefix, key) })
 	if len(others) == 0 {

@@ -8,8 +8,8 @@ import (
 	"github.com/etcdlock/etcdlock/internal/note"
 )
 
-// Shards is the number of key prefixes that names are spread over. It is part of the record format: clients that
-// disagreed on it would each grant the same name.
+// Shards is the number of key prefixes that names are spread over. It is part of the record format: clients with
+// different values would use different keys for one name, and so could hold it at the same time.
 const Shards = 20
 
 // Shard returns a name's shard, from 0 to [Shards]-1: the CRC-32 (IEEE) of its bytes, modulo Shards.
@@ -29,7 +29,8 @@ func shardDir(prefix string, shard int) string { return prefix + shardDirs[shard
 // recordKey does not clean the name as a path: "a" and "a/" are different locks.
 func recordKey(prefix, name string) string { return prefix + shardDirs[Shard(name)] + name }
 
-// hintKey names a lock's runner-up. Like every key that is not a record, it is outside the shards' folders.
+// hintKey is the key of a lock's hint, which says which waiter goes next. Like every key that is not a record, it is
+// outside the shards' folders.
 func hintKey(prefix, name string) string { return prefix + "/next/" + name }
 
 // probeKey may be read and watched, and is never written.
@@ -42,7 +43,8 @@ func isRecord(prefix, key string) bool {
 	return ok && name != "" && strings.HasPrefix(rest, shardDirs[Shard(name)])
 }
 
-// splitKey finds a record, a note or a hint in a key as etcd stores it, behind any prefix of a namespace wrapper.
+// splitKey splits a key as etcd stores it into the prefix that a namespace wrapper added, if any, and the library's own
+// key: a record, a note or a hint.
 func splitKey(prefix, stored string) (namespace, key string, ok bool) {
 	for i := range len(stored) {
 		key = stored[i:]

@@ -31,12 +31,12 @@ type SQLFence struct {
 
 // A raiseFunc locks the name's row, making it if need be, raises its token, and returns the token that it now has.
 //
-// Each starts with one upsert, since a read cannot lock a row that is not there yet. Starting with a write also takes
-// SQLite's write lock in a deferred transaction. Names are stored as bytes, out of reach of any collation, padding,
-// character set or type affinity.
+// Each dialect's raiseFunc starts with an upsert, since a read cannot lock a row that is not there yet. Starting with a
+// write also takes SQLite's write lock in a deferred transaction. Names are stored as bytes, out of reach of any
+// collation, padding, character set or type affinity.
 type raiseFunc func(ctx context.Context, tx *sql.Tx, table, name string, token int64) (largest int64, err error)
 
-// PostgreSQL cuts an identifier at 63 bytes without an error, which would make two tables one.
+// PostgreSQL cuts an identifier at 63 bytes without an error, so two longer names could refer to the same table.
 var tableName = regexp.MustCompile(`^([A-Za-z_]\w{0,62}\.)?[A-Za-z_]\w{0,62}$`)
 
 // NewSQLFence returns a fence that keeps its tokens in table, which [SQLFence.Schema] creates. It does no I/O.
@@ -60,7 +60,7 @@ func NewSQLFence(d Dialect, table string) (*SQLFence, error) {
 		table, raise = quoteTable(table, "`"), raiseMySQL
 		nameType, options = "VARBINARY(1024)", " ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
 	case SQLite:
-		// A BLOB column takes text too, and text never equals bytes: another program could give a name a second mark.
+		// A BLOB column takes text too, and text never equals bytes: another program could add a second row for a name.
 		table, raise = quoteTable(table, `"`), raiseSQLite
 		nameType, options = "BLOB CHECK (typeof(name) = 'blob')", " WITHOUT ROWID"
 	default:
@@ -83,14 +83,14 @@ func quoteTable(table, quote string) string {
 // committed. Replicas that start together should therefore run it a second time if it fails, outside a transaction.
 func (f *SQLFence) Schema() string { return f.schema }
 
-// Check raises the name's largest token to token, or returns a [*StaleError] if it is already larger. An equal token
-// passes. The name's row stays locked until tx ends, so the check and the writes of tx commit or roll back together.
+// Check stores token as the largest seen for name, or returns a [*StaleError] if a larger token is already stored. An equal
+// token passes. The name's row stays locked until tx ends, so the check and the writes of tx commit or roll back together.
 //
 // Call Check first in tx: what tx read earlier is not fenced, and on MySQL an earlier read fixes the snapshot that
-// later reads see. If a later transaction will write what this one reads, Check here too, and commit: a rollback undoes
-// the raise. On MySQL, run no DDL in tx: it commits tx and frees the row.
+// later reads see. If a later transaction will write data based on what tx reads, call Check in tx too, and commit tx:
+// a rollback would discard the stored token. On MySQL, run no DDL in tx, because DDL commits tx and unlocks the row.
 //
-// On any error, roll tx back. Check does not end it, so it cannot stop a caller that writes in spite of a refusal. An
+// On any error, roll tx back. Check does not end tx, so it cannot stop a caller that writes in spite of a refusal. An
 // error from the database is wrapped. Run the whole transaction again after a conflict, a deadlock or a lock timeout:
 // PostgreSQL's 40001, 40P01 and 55P03, MySQL's and MariaDB's 1020, 1213 and 1205, or SQLITE_BUSY.
 func (f *SQLFence) Check(ctx context.Context, tx *sql.Tx, name string, token Token) error {
@@ -101,15 +101,16 @@ func (f *SQLFence) Check(ctx context.Context, tx *sql.Tx, name string, token Tok
 	return f.verdict(name, token, largest, err)
 }
 
-// PgxTx is what [CheckPgx] needs of a pgx.Tx, with R for pgx.Row. Rollback is never called. It is here so that a pool
-// or a connection, on which the check would commit by itself and guard nothing, does not compile.
+// PgxTx is what [CheckPgx] needs of a pgx.Tx, where R is pgx.Row. CheckPgx never calls Rollback. The method is listed so that
+// passing a pool or a connection does not compile: outside a transaction the check would commit by itself and guard nothing.
 type PgxTx[R interface{ Scan(...any) error }] interface {
 	QueryRow(ctx context.Context, sql string, args ...any) R
 	Rollback(ctx context.Context) error
 }
 
 // CheckPgx is [SQLFence.Check] for a transaction of github.com/jackc/pgx/v5, in any of its query modes. It runs the
-// same statement on the same table, so services that use either share one fence. The dialect of f must be [Postgres].
+// same statement on the same table, so services that use Check and services that use CheckPgx share one fence. The
+// dialect of f must be [Postgres].
 func CheckPgx[R interface{ Scan(...any) error }](
 	ctx context.Context, f *SQLFence, tx PgxTx[R], name string, token Token,
 ) error {
@@ -156,8 +157,9 @@ func raisePostgres(ctx context.Context, tx *sql.Tx, table, name string, token in
 	return upsertPostgres(ctx, tx.QueryRowContext, table, name, token)
 }
 
-// upsertPostgres writes the row even for an equal token. Above READ COMMITTED the snapshot is taken before the wait for
-// the row, and only a written row makes the waiter fail, rather than go on to read data from before that wait.
+// upsertPostgres writes the row even for an equal token. Above READ COMMITTED, a transaction takes its snapshot before
+// it waits for the row's lock. PostgreSQL fails that transaction only if the row was written meanwhile. Without the
+// write, the transaction would go on, and read data from before its wait.
 //
 // The name must travel as bytes. As a string it would be read as a bytea literal, in which a backslash is an escape.
 func upsertPostgres[R interface{ Scan(...any) error }](

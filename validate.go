@@ -60,7 +60,7 @@ func checkTTL(what string, ttl time.Duration) error {
 	return nil
 }
 
-// checkToken also protects the compares: an absent key has a mod revision of 0.
+// checkToken refuses tokens below 1. An absent key has a mod revision of 0, so a token of 0 would match a free lock.
 func checkToken(token Token) error {
 	if token < 1 {
 		return invalid(fmt.Sprintf("token is %d; want 1 or more", token))

@@ -14,15 +14,17 @@ import (
 const answerWait = time.Second
 
 var (
-	// errSilent is an outage that a queue has seen, unlike hedge.ErrNoAnswer, which a caller also gets by leaving early.
+	// errSilent means that a queue's head has seen etcd stop answering. hedge.ErrNoAnswer does not prove that, because a
+	// caller whose context ends early gets it too.
 	errSilent = fmt.Errorf("%w: it has stopped answering", ErrUnavailable)
-	// errQueued is the outcome for those behind a DoAny that was granted, since other names may well be free.
+	// errQueued is the outcome for the callers queued behind a DoAny that was granted. It is no refusal, since other names
+	// may well be free.
 	errQueued = errors.New("earlier callers were still being served")
 	// errBehind is the outcome when a name is free, and is left to its runner-up.
 	errBehind = fmt.Errorf("%w, of another client", errQueued)
 )
 
-// stillWaiting reports whether a wait ended with others in its way.
+// stillWaiting reports whether err only means that a holder or an earlier waiter was in the way.
 func stillWaiting(err error) bool { return errors.Is(err, ErrHeld) || errors.Is(err, errQueued) }
 
 func (c *Client) waitCounted(ctx context.Context, req *acquireRequest) (*Lock, error) {
@@ -61,7 +63,7 @@ func (c *Client) wait(ctx context.Context, req *acquireRequest) (*Lock, error) {
 
 	outage, err := c.latestOutcome(q)
 	switch {
-	case ctx.Err() == nil && !outage && (req.asked.IsZero() || errors.Is(err, errBehind)): // It asks as TryAcquire does.
+	case ctx.Err() == nil && !outage && (req.asked.IsZero() || errors.Is(err, errBehind)): // Ask once, ignoring hints.
 		req.asked = time.Time{}
 		request, cancel := req.bound(ctx)
 		defer cancel()
@@ -70,16 +72,17 @@ func (c *Client) wait(ctx context.Context, req *acquireRequest) (*Lock, error) {
 			<-waiting.Done()
 		}
 		return lock, err
-	case !req.asked.IsZero() && errors.Is(err, errQueued) && !errors.Is(err, errBehind): // It had its turn.
+	case !req.asked.IsZero() && errors.Is(err, errQueued) && !errors.Is(err, errBehind): // It asked, and got no answer.
 		return nil, hedge.ErrNoAnswer
-	case errors.Is(err, errBehind): // The name is as good as held, and callers tell that by ErrHeld.
+	case errors.Is(err, errBehind): // The name is going to an earlier waiter, which callers see as ErrHeld.
 		return nil, c.heldError(Grant{Name: req.names[0]})
 	}
 	return nil, err
 }
 
-// awaitLead reports whether the caller became the head of its queue in time. It gives up a little before its deadline if
-// the head is leaving a free name to a runner-up, since no call may fail because of that alone.
+// awaitLead reports whether the caller became the head of its queue in time. If the head is leaving a free name to a
+// runner-up, awaitLead returns a little before the deadline, so that the caller can still ask etcd itself: no call may
+// fail only because it gave way.
 func (c *Client) awaitLead(ctx context.Context, q *waitq.Queue, behind bool) bool {
 	if deadline, ok := ctx.Deadline(); ok && behind {
 		var cancel context.CancelFunc
@@ -94,7 +97,8 @@ func (c *Client) awaitLead(ctx context.Context, q *waitq.Queue, behind bool) boo
 	return q.Lead(ctx)
 }
 
-// bound limits a request that is about to be sent by WithMaxWait.
+// bound returns the context for the next request. It ends when WithMaxWait does, but no sooner than answerWait after
+// the call's first request.
 func (req *acquireRequest) bound(ctx context.Context) (context.Context, context.CancelFunc) {
 	if req.asked.IsZero() {
 		req.asked = time.Now()
@@ -105,8 +109,8 @@ func (req *acquireRequest) bound(ctx context.Context) (context.Context, context.
 	return context.WithDeadline(ctx, req.asked.Add(max(*req.maxWait-req.asked.Sub(req.began), answerWait)))
 }
 
-// latestOutcome is the queue's latest word on the lock, and whether that is an outage which it has seen. An old refusal
-// does not stand once etcd has stopped answering.
+// latestOutcome returns the outcome of the queue's latest request, and whether the queue has seen an outage. Once etcd
+// has stopped answering, it returns the outage in place of an older refusal.
 func (c *Client) latestOutcome(q *waitq.Queue) (outage bool, _ error) {
 	overdue, latest := q.Outcome(2 * c.store.Hedger.Delay)
 	held, refused := errors.AsType[*HeldError](latest)

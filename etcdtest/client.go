@@ -15,8 +15,8 @@ import (
 
 var errClosed = errors.New("the cluster is closed")
 
-// Client returns the cluster's client: always the same one, connected to every member, and closed with the cluster.
-// It has no credentials, and a cluster with TLS has none: use [Cluster.NewClient].
+// Client returns the cluster's client: always the same one, connected to every member, and closed with the cluster. The
+// client has no credentials, and Client fails on a cluster with TLS. For credentials or TLS, use [Cluster.NewClient].
 func (c *Cluster) Client() *clientv3.Client { return c.mustHave(c.client) }
 
 // NewClient returns a further client, which is closed with the cluster. If configure is not nil, it may change the

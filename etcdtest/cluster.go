@@ -27,8 +27,8 @@ type options struct {
 	configure []func(*embed.Config)
 }
 
-// WithMembers sets the number of members, from 1 (the default) to 7. One member is ready in a fraction of a second.
-// Several keep etcd's election timeout of 1 s, and take about that long.
+// WithMembers sets the number of members, from 1 (the default) to 7. One member is ready in a fraction of a second. A
+// larger cluster keeps etcd's election timeout of 1 s, and takes about that long to start.
 func WithMembers(n int) Option { return func(o *options) { o.members = n } }
 
 // WithConfig changes each member's configuration before it starts or restarts: the quota, MaxTxnOps, the auth
@@ -144,8 +144,8 @@ func (c *Cluster) Endpoints() []string {
 	return urls
 }
 
-// StopMember stops member i as a crash would: connections break, and a leader hands nothing over. Its data stays.
-// Stopping a stopped member does nothing.
+// StopMember stops member i as a crash would: connections break, and a leader does not transfer its leadership. The
+// member's data stays. Stopping a stopped member does nothing.
 func (c *Cluster) StopMember(i int) {
 	c.do("StopMember", func() error {
 		if err := c.checkMember(i); err != nil {

@@ -14,12 +14,12 @@ import (
 	"go.etcd.io/etcd/server/v3/lease"
 )
 
-// ExpireLease ends the lease of key now: when it returns, etcd has deleted every key on that lease, just as if it had
-// run out. It needs a quorum but no credentials, and fails if the key is absent or has no lease. The key is the one
-// that etcd stores, with any namespace prefix.
+// ExpireLease ends the lease of key now: when it returns, etcd has deleted every key on that lease, just as if the
+// lease had run out. ExpireLease needs a quorum but no credentials, and fails if the key is absent or has no lease. The
+// key is the one that etcd stores, with any namespace prefix.
 //
-// If key is a lock's record, and other locks share its lease, that record alone is deleted. So a test loses the lock that
-// it names, and no other, whichever leases the Client has chosen.
+// The exception is a lock's record whose lease also carries other locks: then only that record is deleted, and the lease
+// stays. So a test loses only the lock that it names, however the etcdlock Client has spread its locks over leases.
 func (c *Cluster) ExpireLease(key string) {
 	c.do("ExpireLease", func() error {
 		leader, err := c.awaitLeader()
@@ -63,9 +63,9 @@ func expireLease(ctx context.Context, server *etcdserver.EtcdServer, key string)
 // ExpireHolder ends all the locks of a holder now, as its death would after a TTL: when it returns, etcd has deleted
 // every record that names holder, under any prefix. It needs a quorum but no credentials, and fails if holder has no lock.
 //
-// The holder's leases end too, unless they carry the locks of other holders, which are kept. Its Client goes on running:
-// it hears of the loss, and may take the locks again. All Clients of a process have the same holder by default, so give
-// each its own in Config.Holder.
+// The holder's leases end too, except a lease that also carries another holder's locks: those locks are kept. The
+// holder's etcdlock Client goes on running: it learns of the loss, and may take the locks again. All Clients of a
+// process have the same holder by default, so give each Client its own Config.Holder.
 func (c *Cluster) ExpireHolder(holder string) {
 	c.do("ExpireHolder", func() error {
 		leader, err := c.awaitLeader()

@@ -11,8 +11,8 @@ import (
 	"github.com/etcdlock/etcdlock/internal/link"
 )
 
-// Link is a network path of its own to each member. Its faults touch only the clients that use it: the members still
-// reach each other, and everyone else still reaches them.
+// Link is a separate network path from some clients to each member. Its faults touch only the clients that use it: the
+// members still reach each other, and everyone else still reaches them.
 //
 // Each fault applies to the given members, or to all if none is given. Faults combine, and last until [Link.Heal].
 // LoseReplies and HoldRequests have to read the traffic, so they fail on a cluster with TLS.
@@ -68,8 +68,8 @@ func (l *Link) Endpoints() []string {
 	return urls
 }
 
-// Cut stops all traffic without a word, like a partition or a frozen member: nothing is reset, and calls hang. As with
-// TCP, what was sent meanwhile arrives at Heal, so a call that timed out may or may not be applied then.
+// Cut silently stops all traffic, like a partition or a frozen member: nothing is reset, and calls hang. As with TCP,
+// what was sent meanwhile arrives at Heal, so a call that timed out may or may not be applied then.
 func (l *Link) Cut(members ...int) {
 	l.routesTo("Cut", members).Cut()
 }
@@ -86,7 +86,7 @@ func (l *Link) Delay(d time.Duration, members ...int) {
 
 // LoseReplies lets etcd apply requests, and discards what it sends back, watch events included. A call or stream that
 // lost a reply hangs until its context ends or until Heal, when it fails with gRPC's Unavailable, as on a broken
-// connection. clientv3 then resumes watches and resends what it holds safe to repeat, such as reads.
+// connection. clientv3 then resumes watches and resends the requests that it considers safe to repeat, such as reads.
 func (l *Link) LoseReplies(members ...int) {
 	l.relaysTo("LoseReplies", members).LoseReplies()
 }
@@ -104,8 +104,8 @@ func (l *Link) WaitCaught(n int) {
 		func(context.Context) bool { return l.routes.Caught() >= n }))
 }
 
-// Heal ends every fault. It delivers held requests in the order they came, each when the one before has been answered,
-// and returns when all have been. If that takes over 5 s, it sends the rest together and returns.
+// Heal ends every fault. It delivers held requests in the order they came, each after the previous request has been
+// answered, and returns when all have been answered. If that takes over 5 s, it sends the rest together and returns.
 func (l *Link) Heal(members ...int) {
 	l.routesTo("Heal", members).Heal(l.cluster.ctx)
 }

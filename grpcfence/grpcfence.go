@@ -27,10 +27,10 @@ import (
 	"github.com/etcdlock/etcdlock/internal/gate"
 )
 
-// WithToken returns a context whose gRPC calls carry token, in place of any that ctx has. Other metadata is kept.
+// WithToken returns a context whose gRPC calls carry token, in place of any token that ctx has. Other metadata is kept.
 //
-// Every call made with the result carries the token, so make it for the call to the resource that the lock guards, and
-// do not pass it on: a token that reaches another lock's fence can shut that lock's holder out.
+// Every call made with the result carries the token, so use the result only for calls to the resource that the lock
+// guards: a token that reaches another lock's fence can shut that lock's holder out.
 func WithToken(ctx context.Context, token etcdlock.Token) context.Context {
 	md, ok := metadata.FromOutgoingContext(ctx) // a copy
 	if !ok {
@@ -42,11 +42,12 @@ func WithToken(ctx context.Context, token etcdlock.Token) context.Context {
 
 // UnaryServerInterceptor runs each call inside the Fence that fence returns for it. The method is the full name, as in
 // "/package.Service/Method". The fence function is called concurrently, and must return the same Fence for the same
-// resource every time. Its error is the call's answer, so give it a status. The interceptor panics if fence is nil.
+// resource every time. If fence returns an error, the client gets that error, so give it a gRPC status. The interceptor
+// panics if fence is nil.
 //
 // A call does not run if its token is missing, malformed or stale, if its caller leaves before its turn, or if the
-// Fence cannot save the token, which is Unavailable. The handler's context has no token, so that code which copies
-// metadata to other calls cannot forward it.
+// Fence cannot save the token. A failed save has the code Unavailable. The handler's context has no token, so that code
+// which copies metadata to other calls cannot forward it.
 //
 // A nil Fence with a nil error means that the method is not fenced: its handler runs at once, with the metadata as it
 // came. That handler may check the token itself, as with an [etcdlock.SQLFence]. If any handler returns an
@@ -56,7 +57,7 @@ func WithToken(ctx context.Context, token etcdlock.Token) context.Context {
 // If the handler then returns an error, the caller gets a refusal, though the handler may have done some of its work.
 //
 // The Fence is held until the handler returns, and work that outlives the handler is not fenced. Authenticate in an
-// earlier interceptor: a token is not a credential, and one that is too large shuts every holder out.
+// earlier interceptor: a token is not a credential, and a forged token that is too large shuts every holder out.
 func UnaryServerInterceptor(
 	fence func(ctx context.Context, method string, req any) (*etcdlock.Fence, error),
 ) grpc.UnaryServerInterceptor {

@@ -17,17 +17,18 @@ import (
 )
 
 // StreamServerInterceptor is [UnaryServerInterceptor] for streams. A stream has one token, and fence is called for each
-// message that the handler receives. Each message is an access, which lasts until the handler next receives or returns,
-// so a holder that pauses between messages keeps nobody waiting. Finish a message's work before receiving again. What
-// the handler does before its first message is not fenced.
+// message that the handler receives. The handler holds the Fence from when a message arrives until it next calls
+// RecvMsg or returns, so a lock holder that pauses between messages keeps nobody waiting. Finish a message's work
+// before receiving again. What the handler does before its first message is not fenced.
 //
-// The end of the client's messages is an access too, so that a handler can commit an upload on [io.EOF]. It uses the
-// last Fence of the stream. If the client sent no message, fence is called with an empty message.
+// The handler also holds a Fence after RecvMsg returns [io.EOF], so that it can commit an upload then. That Fence is
+// the last that the stream used. If the client sent no message, fence is called with an empty message.
 //
-// A refusal or an interruption is final. The stream's context ends, receiving and sending fail, and the stream ends
-// with the refusal whatever the handler returns. That includes a send which a paused client has blocked.
+// A refusal or an interruption is final. The stream's context ends, and receiving and sending fail, even a send that is
+// blocked because the client has paused. The stream then ends with the refusal, whatever the handler returns.
 //
-// The stream's context has the token only after a message has been received, and only while no message had a Fence.
+// The token is removed from the stream's context, unless the stream is unfenced: at least one message has been
+// received, and fence has returned a nil Fence for every message so far.
 func StreamServerInterceptor(
 	fence func(ctx context.Context, method string, req any) (*etcdlock.Fence, error),
 ) grpc.StreamServerInterceptor {
@@ -119,7 +120,8 @@ func (s *serverStream) endAccess() {
 	}
 }
 
-// SendMsg returns on an interruption. gRPC ends the abandoned send when the handler has returned.
+// SendMsg returns at once when a larger token interrupts the stream, even if the send is blocked. gRPC ends the
+// abandoned send when the handler has returned.
 func (s *serverStream) SendMsg(m any) error {
 	if s.unfenced.Load() && s.handler.Err() == nil {
 		return s.ServerStream.SendMsg(m)

@@ -22,7 +22,7 @@ const (
 	largestField    = "largest"
 )
 
-// A statusError is one of etcdlock's errors to package errors, and a status to gRPC.
+// A statusError wraps an etcdlock error, for errors.Is and errors.As, and also carries a gRPC status.
 type statusError struct {
 	error
 	status *status.Status
@@ -57,7 +57,7 @@ func parseToken(values []string) (etcdlock.Token, error) {
 }
 
 // encodeStale returns err unchanged unless it is a refusal of the caller's token. A refusal of another token, which the
-// handler met under a lock of its own, says nothing about the caller's.
+// handler met under a lock of its own, says nothing about the caller's token.
 func encodeStale(err error, token etcdlock.Token) error {
 	stale, ok := errors.AsType[*etcdlock.StaleError](err)
 	if !ok || stale.Token != token {
@@ -67,7 +67,8 @@ func encodeStale(err error, token etcdlock.Token) error {
 		map[string]string{refusedField: stale.Token.String(), largestField: stale.Largest.String()})
 }
 
-// decodeStale returns err unchanged unless it is a refusal of sent. A server may pass on a refusal of its own token.
+// decodeStale returns err unchanged unless it is a refusal of the token that was sent. The tokens are compared because
+// a server may pass on a refusal that it got for a token of its own.
 func decodeStale(err error, sent etcdlock.Token) error {
 	s := status.Convert(err)
 	if sent == 0 || s.Code() != codes.FailedPrecondition {

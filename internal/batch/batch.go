@@ -1,7 +1,7 @@
 // Package batch sends the requests of one kind that are waiting at the same moment as one hedged request.
 //
-// It never waits for more. While callers come one by one, each request goes at once. When they come faster than the
-// in-flight slots are freed, they queue, and go together.
+// A batch is never delayed to collect more requests. While callers come one by one, each request goes at once. When
+// they come faster than the in-flight slots are freed, they queue, and go together.
 package batch
 
 import (
@@ -18,7 +18,7 @@ const (
 	MaxSize = 126
 	// maxSlots bounds the in-flight slots, of which a Batcher gets more when its batches have to be small.
 	maxSlots = 64
-	// limitLasts is how long a lowered limit on size is believed.
+	// limitLasts is how long batches stay small after a batch was refused as too large.
 	limitLasts = time.Minute
 )
 
@@ -29,10 +29,12 @@ type Batcher[Q, A any] struct {
 	Send func(context.Context, []Q) ([]A, error)
 	// Slots is how many batches may be in flight at once.
 	Slots int
-	// Worth is how many requests must be queued to go beside a batch that is in flight, rather than after it.
+	// Worth is how many requests must be queued to start a batch while another is in flight. Fewer requests wait for that
+	// batch to finish.
 	Worth int
-	// With HoldBack, a slow batch keeps its slot until it is hedged, which shows that etcd is answering others. While etcd
-	// is slow for everyone, requests then stay in the queue, where they cost it nothing and their outcome is known.
+	// With HoldBack, a slow batch keeps its slot until it is hedged, which happens only when etcd is answering other
+	// requests. So while etcd is slow for everyone, new requests stay in the queue, where they cost etcd nothing and are
+	// known not to have been applied.
 	HoldBack bool
 	// Size, if set, says how much of [MaxSize] a request takes. Otherwise each takes 1.
 	Size func(Q) int
@@ -42,7 +44,7 @@ type Batcher[Q, A any] struct {
 	mu        sync.Mutex
 	queue     []*request[Q, A]
 	taken     int  // slots
-	slow      int  // of those, the ones whose batches are slow
+	slow      int  // taken slots whose batches are slow
 	dequeuing bool // the newest batch has yet to take its requests
 	crowded   bool // the latest batch had several requests, so the next caller is unlikely to be alone
 	limit     int  // the largest size, if it was lowered
@@ -62,7 +64,7 @@ type call[Q, A any] struct {
 	left      bool
 }
 
-// A request's fields, but for the first two, are guarded by the Batcher's mutex.
+// A request is one query and its answer. The Batcher's mutex guards all its fields except the first two.
 type request[Q, A any] struct {
 	call  *call[Q, A]
 	query Q
@@ -83,8 +85,8 @@ func (b *Batcher[Q, A]) newCall(ctx context.Context, began time.Time, queries []
 	return c
 }
 
-// Do makes one request, for a caller that has been waiting since began. Unknown means that some attempt, other than the
-// one answered, may have been applied or may be yet. No attempt starts after Do has returned.
+// Do makes one request, for a caller that has been waiting since began. If unknown is true, etcd may have applied, or
+// may still apply, an attempt other than the one that was answered. No attempt starts after Do has returned.
 func (b *Batcher[Q, A]) Do(ctx context.Context, began time.Time, query Q) (answer A, unknown bool, err error) {
 	if ctx.Err() != nil {
 		return answer, false, hedge.ErrNoAnswer
@@ -179,7 +181,7 @@ func (b *Batcher[Q, A]) launch() {
 	s := b.takeSlot()
 	b.Hedger.Tasks.Go(func() {
 		defer s.free()
-		runtime.Gosched() // Callers that one reply has just woken then go together, not the first of them alone.
+		runtime.Gosched() // Let all the callers that one reply has just woken queue up, so that they share this batch.
 		b.mu.Lock()
 		next := b.dequeue(&b.queue, b.maxSize())
 		b.dequeuing, b.crowded = false, next != nil && len(next.requests) > 1

@@ -10,7 +10,7 @@ import (
 	"github.com/etcdlock/etcdlock/internal/hedge"
 )
 
-// A batch belongs to no one caller, and is cancelled when the last has left.
+// A batch belongs to no one caller, and is cancelled when its last caller has left.
 type batch[Q, A any] struct {
 	requests []*request[Q, A]
 	waiting  int // guarded by the Batcher's mutex
@@ -18,8 +18,8 @@ type batch[Q, A any] struct {
 	cancel   context.CancelFunc
 }
 
-// dequeue takes a batch of at most this size, or one larger request, from the front of a queue. It returns nil if no
-// request there is still wanted. The caller holds b.mu.
+// dequeue takes a batch of at most size room from the front of a queue. A request that is larger than room goes alone.
+// It returns nil if no request there is still wanted. The caller holds b.mu.
 func (b *Batcher[Q, A]) dequeue(queue *[]*request[Q, A], room int) *batch[Q, A] {
 	next := &batch[Q, A]{}
 	for ; len(*queue) > 0; (*queue)[0], *queue = nil, (*queue)[1:] {
@@ -36,14 +36,15 @@ func (b *Batcher[Q, A]) dequeue(queue *[]*request[Q, A], room int) *batch[Q, A] 
 	switch next.waiting = len(next.requests); {
 	case next.waiting == 0:
 		return nil
-	case next.requests[0].call == next.requests[next.waiting-1].call: // It travels alone, so its trace goes with it.
+	case next.requests[0].call == next.requests[next.waiting-1].call: // Only one call: keep its trace.
 		values = context.WithoutCancel(next.requests[0].call.ctx)
 	}
 	next.ctx, next.cancel = context.WithCancel(values)
 	return next
 }
 
-// deliver settles each request, and calls again before any attempt but the first.
+// deliver sends the requests as one hedged request, and settles each. It calls the function again before every attempt
+// except the first.
 func (b *Batcher[Q, A]) deliver(ctx context.Context, requests []*request[Q, A], again func()) {
 	var attempts atomic.Int32
 	newest := slices.MaxFunc(requests, func(x, y *request[Q, A]) int { return x.call.began.Compare(y.call.began) })
@@ -119,7 +120,7 @@ func (b *Batcher[Q, A]) attempt(ctx context.Context, requests []*request[Q, A]) 
 	}
 	for i, r := range carried {
 		missed := b.Missed != nil && b.Missed(answers[i])
-		if r.settled && !missed { // Its caller has another answer, and so this one's effect stays unknown to it.
+		if r.settled && !missed { // The caller got another attempt's answer, so this attempt's effect stays unknown.
 			continue
 		}
 		if r.unanswered--; r.settled {

@@ -13,14 +13,14 @@ import (
 )
 
 var (
-	// ErrUnavailable is the root of every failure that a later request may not meet.
+	// ErrUnavailable is wrapped by every failure that may be temporary.
 	ErrUnavailable = errors.New("etcd is unavailable")
-	// ErrNoAnswer ends a request that ran out of time, its own or its caller's, with nothing better to say.
+	// ErrNoAnswer ends a request that reached its own timeout or its caller's, when no attempt gave a more specific error.
 	ErrNoAnswer = fmt.Errorf("%w: no answer", ErrUnavailable)
 	// ErrClosed is the root of the error for a closed connection.
 	ErrClosed = errors.New("client is closed")
-	// ErrInconclusive is for an attempt to return when its answer may be the work of another attempt. [Do] then makes no
-	// more of them, and gives those that are running as long again to be answered.
+	// ErrInconclusive is for an attempt to return when another attempt of the same request may have caused its answer.
+	// [Do] then starts no more attempts, and waits for the running attempts for as long again as the request has taken.
 	ErrInconclusive = errors.New("the answer is inconclusive")
 )
 
@@ -72,5 +72,5 @@ func Unavailable(err error) error {
 	if errors.Is(err, ErrUnavailable) {
 		return err
 	}
-	return fmt.Errorf("%w: %s", ErrUnavailable, err.Error()) // Not wrapped: it may be a context's.
+	return fmt.Errorf("%w: %s", ErrUnavailable, err.Error()) // Not wrapped: a context error would look like the caller's.
 }

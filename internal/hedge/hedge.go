@@ -1,9 +1,10 @@
 // Package hedge makes a request to etcd outlast an unresponsive member, without adding to the load of a slow cluster.
 //
-// gRPC sends calls to the members in turn, so one frozen member of three hangs a third of them. Such a call is joined by
-// a hedged attempt, and the first answer wins. Cancelling it instead would never succeed on a slow link. But a hedged
-// write costs a raft entry and has an unknown outcome, so it is sent only once a later request has been answered. When
-// etcd is slow for everyone none is, and all that it gets is a probing read now and then.
+// gRPC sends calls to the members in turn, so one frozen member of three hangs a third of them. Such a call is hedged:
+// it is sent again while the first attempt still runs, and the first answer wins. If the first attempt were cancelled
+// instead, no attempt would ever finish on a slow link. But a hedged write costs a raft entry and has an unknown
+// outcome, so a hedge is sent only once a later request has been answered. When etcd is slow for everyone, no later
+// request is answered, so the only extra load is a probing read now and then.
 package hedge
 
 import (
@@ -21,8 +22,8 @@ import (
 // Timeout is how long a request may go unanswered before etcd counts as unavailable.
 const Timeout = 5 * time.Second
 
-// maxStaleAuth is how often a request may meet an outdated auth revision. A change of roles in mid-request causes one,
-// and a token that the etcd client cannot refresh causes them for ever.
+// maxStaleAuth is how often a request may meet an outdated auth revision. A change of roles in mid-request causes that
+// error once, but a token that the etcd client cannot refresh causes it for ever.
 const maxStaleAuth = 3
 
 // requireLeader makes a member that has no leader refuse at once. It replaces the caller's metadata, which is meant for
@@ -35,8 +36,8 @@ var ErrConnClosed = Permanent(fmt.Errorf("etcd's %w", ErrClosed))
 // Do makes one request, and returns the first answer or permanent error. Any other failure matches [ErrUnavailable]. An
 // attempt must end with its context. etcd may apply the request more than once, and after Do has returned.
 //
-// The time since began, spent waiting for a turn, counts only while etcd was silent. So a burst is served in order, and
-// in an outage a whole queue gives up together.
+// began is when the caller started to wait for its turn. That wait counts towards [Timeout] only while etcd was silent.
+// So a burst is served in order, and in an outage a whole queue gives up together.
 func Do[T any](ctx context.Context, h *Hedger, began time.Time, attempt func(context.Context) (T, error)) (T, error) {
 	return do(ctx, h, began, attempt, h.answered)
 }
@@ -112,7 +113,7 @@ func (r *request[T]) report(ctx context.Context, res result[T]) {
 	}
 }
 
-// supervise sees a request through whose first attempt is slow, or has failed.
+// supervise hedges and retries a request whose first attempt is slow or has failed, and returns the final result.
 func (r *request[T]) supervise(ctx context.Context, first, deadline time.Time) result[T] {
 	h, failure := r.h, ErrNoAnswer
 	pauses := task.Backoff(10*time.Millisecond, h.Delay)
@@ -151,7 +152,7 @@ func (r *request[T]) supervise(ctx context.Context, first, deadline time.Time) r
 				r.start(ctx)
 				next.Reset(task.Jitter(h.Delay) + grace)
 			case overtaken:
-				allowed = 2 // With two endpoints, probes and single attempts would take turns, and meet one member each.
+				allowed = 2 // With two endpoints, lone attempts would alternate with probes, and always meet the same member.
 				next.Reset(grace)
 			default:
 				probed = h.probe(ctx)
@@ -169,9 +170,9 @@ func (r *request[T]) supervise(ctx context.Context, first, deadline time.Time) r
 	return result[T]{err: ErrConnClosed}
 }
 
-// hearOut waits for the other attempts after an inconclusive answer. On a link that is only slow, they are answered
-// within as long again. That time is counted in steps, so that a pause of this process does not use it up with the
-// answers waiting to be read.
+// hearOut waits for the other attempts after an inconclusive answer. On a link that is only slow, those attempts take
+// about as long as the first did, so hearOut waits that long again. It counts the time in small steps, so that a pause
+// of this process cannot use it all up while the answers are waiting to be read.
 func (r *request[T]) hearOut(ctx context.Context, best result[T], took time.Duration) result[T] {
 	step := r.h.Delay / 10
 	for left := took + r.h.Delay; left > 0 && r.running > 0 && errors.Is(best.err, ErrInconclusive); {

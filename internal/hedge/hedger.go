@@ -8,7 +8,7 @@ import (
 	"github.com/etcdlock/etcdlock/internal/task"
 )
 
-// A Hedger is what the requests on one connection know together: whether etcd is answering, and how fast. Set its
+// A Hedger holds what all requests on one connection have learnt: whether etcd is answering, and how fast. Set its
 // exported fields before its first use.
 type Hedger struct {
 	// Delay is how long an attempt runs before it counts as slow.
@@ -33,14 +33,15 @@ type Hedger struct {
 	probed     chan struct{} // closed when a probe is answered
 }
 
-// Silence is how long etcd has answered nothing, since began at most.
+// Silence returns the time since etcd's latest answer, or since began if that is shorter.
 func (h *Hedger) Silence(began time.Time) time.Duration {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	return min(time.Since(began), time.Since(h.answeredAt))
 }
 
-// SawTerm takes the raft term of an answer. Requests that waited out an election are no sign of a backlog.
+// SawTerm takes the raft term of an answer. A new term resets the longest round trip, because requests that waited out
+// an election are no sign of a backlog.
 func (h *Hedger) SawTerm(term uint64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -68,8 +69,9 @@ func (h *Hedger) answered(sent time.Time, err error) bool {
 	return true
 }
 
-// overtaken reports whether a request that was sent later has been answered. The grace is how much longer the earlier
-// one deserves: none on a quick cluster, and some when etcd is working off a backlog, in which reads pass writes.
+// overtaken reports whether a request that was sent later has been answered. grace is how much longer to wait before
+// hedging the earlier request. It is near zero on a quick cluster, and longer when etcd is working off a backlog, in
+// which reads overtake writes.
 func (h *Hedger) overtaken(sent time.Time) (grace time.Duration, ok bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()

@@ -19,7 +19,7 @@ import (
 // tickEvery is how often a lease looks at the clocks. A timer alone would not notice a suspend.
 const tickEvery = 200 * time.Millisecond
 
-// A lease is renewed until its context ends. The Manager's mutex guards its fields, but for the first group.
+// A lease is renewed until its context ends. The Manager's mutex guards all its fields except the first group.
 type lease struct {
 	manager *Manager
 	ttl     time.Duration // as it was asked for
@@ -32,15 +32,15 @@ type lease struct {
 	id         clientv3.LeaseID
 	ticker     *time.Timer
 	awake      time.Duration // how much of its term this process was seen to be running
-	extendedAt time.Time     // when the term was learnt
+	extendedAt time.Time     // when etcd's answer for the current term arrived
 	extended   signal
 	failure    error // of the renewal that is under way
 	err        error // why it was lost, or never made
 
 	keys      map[string]*Reservation
-	hints     map[string]int // how many waiters may have put each
+	hints     map[string]int // by hint key, how many waiters may have put that hint
 	idleSince time.Time
-	retired   bool // it takes no more keys, and ends with its last
+	retired   bool // the lease takes no more keys, and ends when its last key is dropped
 
 	sweeper
 }
@@ -88,13 +88,13 @@ func (l *lease) awaitRenewal() bool {
 	return l.check() == nil && l.ctx.Err() == nil
 }
 
-// renew also reads the records that are owned. So a lock's deadline advances only while its record is being read, and a
-// removal is found that a watch has missed.
+// renew extends the lease, and also reads the records that locks own. So a lock's deadline advances only while its
+// record can be read, and a removal that a watch has missed is still found.
 func (l *lease) renew() {
 	m := l.manager
 	renewal := store.Renewal{Lease: l.id, TTL: l.ttl, Failed: l.renewalFailed}
 	m.mu.Lock()
-	l.sweepIsDue() // It follows this renewal, however long that takes.
+	l.sweepIsDue() // Due from now, although the sweep starts only after this renewal.
 	for key, r := range l.keys {
 		if r.token != 0 && slices.Contains(r.records, key) {
 			renewal.Records, renewal.Newest = append(renewal.Records, key), max(renewal.Newest, r.token)
@@ -112,7 +112,7 @@ func (l *lease) renew() {
 	if errors.Is(err, store.ErrGone) {
 		l.stop(err)
 	}
-	if l.check() != nil || err != nil { // A late answer revives nothing.
+	if l.check() != nil || err != nil { // An answer after the deadline must not revive the lease.
 		m.mu.Unlock()
 		return
 	}
@@ -144,12 +144,13 @@ func (l *lease) renewalFailed(err error) {
 	}
 }
 
-// untilTick has all leases tick together, so that a process with many wakes no more often than with one.
+// untilTick returns the time to the next tick, or to the term's deadline if that is sooner. All leases tick at the same
+// moments, so that a process with many leases wakes no more often than a process with one.
 func untilTick(term *Term) time.Duration {
 	return min(tickEvery-time.Duration(time.Now().UnixNano())%tickEvery, time.Until(term.ValidUntil()))
 }
 
-// tick ends the lease at its deadline, or once it is no longer needed, whatever its renewals are stuck in.
+// tick ends the lease at its deadline, or once it is no longer needed, even while a renewal is stuck.
 func (l *lease) tick() {
 	m := l.manager
 	began := time.Now()
@@ -158,7 +159,7 @@ func (l *lease) tick() {
 		l.failure = hedge.ErrConnClosed
 		l.cancel()
 	}
-	// If sweeps keep failing, only the lease's end can remove what they should have.
+	// If sweeps keep failing, only the lease's end can remove the keys that they should have deleted.
 	l.retired = l.retired || !l.dueSince.IsZero() && time.Since(l.dueSince) > l.ttl
 	idle := time.Since(l.idleSince)
 	if l.retired && len(l.keys) == 0 || l.size() == 0 && (idle >= mainIdle || idle >= otherIdle && !l.isMain()) {
@@ -172,7 +173,7 @@ func (l *lease) tick() {
 	}
 	m.mu.Unlock()
 
-	runtime.Gosched() // A timer's goroutine goes before the others. Now it waits for the CPU as a renewal does.
+	runtime.Gosched() // Timers run first. Yield, so that awake counts only ticks in which a renewal could also get the CPU.
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if time.Since(began) < tickEvery {
@@ -198,13 +199,14 @@ func (l *lease) check() error {
 		} else if l.failure != nil {
 			why += ": " + l.failure.Error()
 		}
-		l.stop(errors.New(why)) // It is text alone, so that a loss matches none of the failures that led to it.
+		l.stop(errors.New(why)) // Not wrapped, so that errors.Is on a loss matches none of the failures that led to it.
 	}
 	return l.err
 }
 
-// stop ends the renewals for good, and so leaves the lease to lapse. Its holders are told from a goroutine that holds none
-// of their mutexes. Their records stay owned, but a later call meets them as it would a rival's.
+// stop ends the renewals for good, and so leaves the lease to lapse. Its holders are told from a goroutine that holds
+// none of their mutexes. Their reservations remain, but the Manager forgets the lease, so a later call treats those
+// records as another Client's.
 func (l *lease) stop(why error) {
 	m := l.manager
 	if l.err != nil {

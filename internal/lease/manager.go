@@ -1,8 +1,8 @@
 // Package lease owns a Client's leases: it makes them, renews them, reserves keys on them, and sweeps away the records on
 // them that nobody owns.
 //
-// Each lease that ends costs etcd a disk commit, during which it serves nobody. So all locks with the same TTL share a
-// lease, which is renewed while it is idle and is never revoked. It ends by lapsing, once its renewals stop.
+// Each lease that ends costs etcd a disk commit, during which it serves nobody. So locks with the same TTL share a lease, up
+// to maxKeys keys. The lease is renewed while it is idle and is never revoked. It ends by lapsing, once its renewals stop.
 package lease
 
 import (
@@ -59,7 +59,7 @@ type Config struct {
 	Tasks      *task.Group
 }
 
-// A Manager is the leases of one Client.
+// A Manager owns the leases of one Client.
 type Manager struct {
 	cfg Config
 
@@ -101,8 +101,8 @@ func (m *Manager) Has(ttl time.Duration) bool {
 	return slices.ContainsFunc(m.leases, func(l *lease) bool { return l.ttl == ttl && !l.retired })
 }
 
-// place returns the oldest lease with this TTL and room for n keys, so that younger ones fall idle. If there is none it
-// starts to make one. The caller holds m.mu.
+// place returns the oldest lease with this TTL and room for n keys, so that younger leases fall idle and end. If there
+// is no such lease, place starts to make one. The caller holds m.mu.
 func (m *Manager) place(ttl time.Duration, n int) (*lease, error) {
 	for _, l := range m.leases {
 		if l.ttl == ttl && !l.retired && l.size()+n <= maxKeys {
@@ -156,8 +156,7 @@ func (m *Manager) await(ctx context.Context, began time.Time, done <-chan struct
 	return nil
 }
 
-// A signal tells those who wait that something has happened. It costs nothing while nobody does. The Manager's mutex
-// guards it.
+// A signal wakes the goroutines that wait for an event. It allocates nothing while nobody waits. The Manager's mutex guards it.
 type signal struct{ c chan struct{} }
 
 func (s *signal) next() <-chan struct{} {

@@ -23,7 +23,8 @@ var (
 	errTooLate = fmt.Errorf("%w: the lease ended before the grant was answered", hedge.ErrUnavailable)
 )
 
-// A Holder hears how the lease under its records fares. Its methods must not block, and may be called after it has let go.
+// A Holder is told of the renewals and the loss of the lease that carries its records. Its methods must not block, and
+// may be called after its Reservation has been dropped.
 type Holder interface {
 	// Renewed reports a renewal, or the failure of one that will be tried again.
 	Renewed(err error)
@@ -31,24 +32,26 @@ type Holder interface {
 	Lost(why error)
 }
 
-// A Reservation is one call's place on a lease. It keeps the sweep away from its keys, and other calls away from its
-// records, while a request for them is in flight and for as long as they are owned.
+// A Reservation is one call's place on a lease. It stops sweeps from deleting its keys, and other calls from putting
+// its records, both while a request for them is in flight and while a lock owns them.
 type Reservation struct {
 	lease *lease
 	keys  []string
 
 	// Guarded by the Manager's mutex.
-	records []string // those of its keys that are locks, and have not been lost; none if the keys are hints
+	records []string // the keys that are lock records and have not been lost; none if the keys are hints
 	token   int64    // 0 until the records are owned
 	holder  Holder
-	busy    bool // a request of its own is moving or deleting the records, so a read says nothing about them
+	busy    bool // the owner is moving or deleting the records, so a read that misses them shows no loss
 	dropped bool
-	changed signal // it became owned, or gave up a record
+	changed signal // fires when the records become owned, stop being busy, or are given up
 }
 
-// Reserve takes some keys, of which the first are the records. The caller must Drop the Reservation.
+// Reserve reserves keys on a lease with this TTL. keys begins with the records, and records is empty if the keys are
+// hints. The caller must Drop the Reservation.
 //
-// If another call has one of the records, Reserve waits for any request of that call, and returns [ErrAgain].
+// If another call has reserved one of the records, Reserve waits until that call has no request in flight, and returns
+// [ErrAgain].
 func (m *Manager) Reserve(ctx context.Context, began time.Time, ttl time.Duration, keys, records []string) (*Reservation, error) {
 	m.mu.Lock()
 	if other := m.find(records...); other != nil {
@@ -87,7 +90,7 @@ func (m *Manager) Reserve(ctx context.Context, began time.Time, ttl time.Duratio
 	return r, nil
 }
 
-// ID is the lease's.
+// ID returns the lease's ID.
 func (r *Reservation) ID() clientv3.LeaseID { return r.lease.id }
 
 // Carries reports whether a key, which is nil if it is absent, is on the lease.
@@ -114,7 +117,8 @@ func (r *Reservation) Over() bool { return r.lease.term.Load().Over() }
 // Put sends a change that puts keys on the lease, as [store.Store.Write] does. If the lease has ended the error is
 // [ErrAgain].
 //
-// An error has no header, and "lease not found" is also what a stray cluster says. So a renewal decides whether it is true.
+// "Lease not found" may come from a stray cluster, one that an endpoint leads to by mistake, and an error has no header
+// that would show its cluster. So Put asks for a renewal, which decides whether the lease has really ended.
 func (r *Reservation) Put(ctx context.Context, began time.Time, ch *store.Change) (out store.Outcome, unknown bool, err error) {
 	l, m := r.lease, r.lease.manager
 	m.mu.Lock()
@@ -132,7 +136,8 @@ func (r *Reservation) Put(ctx context.Context, began time.Time, ch *store.Change
 		if !errors.Is(err, rpctypes.ErrLeaseNotFound) {
 			return out, unknown, err
 		}
-		// A renewal after each try could keep the change in step with the round robin, and so at the stray.
+		// Renew only on every eighth try. gRPC uses the endpoints in turn, so a renewal after each try could send every try
+		// to the same stray endpoint.
 		if try%8 == 0 && l.check() == nil && !l.awaitExtension(ctx, hedge.Timeout) {
 			return out, unknown, hedge.ErrNoAnswer
 		}
@@ -140,8 +145,8 @@ func (r *Reservation) Put(ctx context.Context, began time.Time, ch *store.Change
 	return out, unknown, fmt.Errorf("%w: its members disagree on whether the lease exists", hedge.ErrUnavailable)
 }
 
-// awaitExtension asks for a renewal, and reports whether that succeeded, failed or ended the lease in time. The caller holds
-// the Manager's mutex, which is let go meanwhile.
+// awaitExtension asks for a renewal, and reports whether any result came in time: a success, a failure or the lease's
+// end. The caller holds the Manager's mutex, which is let go meanwhile.
 func (l *lease) awaitExtension(ctx context.Context, within time.Duration) bool {
 	l.renewNow()
 	extended := l.extended.next()
@@ -150,8 +155,8 @@ func (l *lease) awaitExtension(ctx context.Context, within time.Duration) bool {
 	return task.Await(ctx, extended, within)
 }
 
-// Own takes the records that a request, sent at a time, has put at the revision token. If the lease is late for a renewal,
-// Own first waits for that, so that no lock begins with less than its usual margin.
+// Own makes holder the owner of the records, which a request put at the revision token. sent is when that request was sent.
+// If the lease is late for a renewal, Own first waits for the renewal, so that no lock begins with less time left than usual.
 func (r *Reservation) Own(ctx context.Context, sent time.Time, token int64, holder Holder) error {
 	l, m := r.lease, r.lease.manager
 	m.mu.Lock()
@@ -160,7 +165,8 @@ func (r *Reservation) Own(ctx context.Context, sent time.Time, token int64, hold
 		if l.check() != nil || l.ctx.Err() != nil {
 			return errTooLate
 		}
-		// On a link so slow that no term is ever fresh, the best there is began after the request and has just arrived.
+		// On a very slow link every term is already old when it arrives. So also accept a term that began after the request
+		// was sent and has just arrived, since no later term would be fresher.
 		if term := l.term.Load(); term.age() <= term.TTL/10*3 || !term.From.Before(sent) && time.Since(l.extendedAt) <= m.cfg.Hedger.Delay {
 			r.token, r.holder = token, holder
 			r.changed.fire()
@@ -191,8 +197,8 @@ func (r *Reservation) Drop() {
 	r.drop()
 }
 
-// Abandon ends a Reservation whose keys may be on the lease, or on another that they were to move to. A sweep deletes them,
-// and the channel is closed once one has tried.
+// Abandon ends a Reservation whose keys may be on the lease, or on the lease movedTo, if that is not 0. A sweep deletes
+// the keys, and the returned channel is closed once a sweep has tried.
 func (r *Reservation) Abandon(movedTo clientv3.LeaseID) <-chan struct{} {
 	l := r.lease
 	l.manager.mu.Lock()
@@ -230,7 +236,8 @@ func (m *Manager) Released(records []string) <-chan struct{} {
 	return nil
 }
 
-// Unowned reports whether a record is on one of the leases, though no lock owns it. It is then no reason to refuse a call.
+// Unowned reports whether a record is on one of the leases, though no lock owns it. Such a record is left over from an
+// earlier request, and is no reason to refuse a call.
 func (m *Manager) Unowned(record *mvccpb.KeyValue) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -3,9 +3,10 @@ package lease
 // A request that went unanswered may be applied at any later time, and the etcd client or a proxy can resend one unseen.
 // So a sweep follows each renewal and each unknown outcome, and deletes the keys on the lease that nobody has reserved.
 //
-// Three rules keep it from deleting a lock. It deletes only by exact mod revision. It looks at the reservations after its
-// read. And a call adopts a record only above the newest revision that the Client had seen once the key was reserved, which
-// is never a record that a sweep had already judged.
+// Three rules keep a sweep from deleting a live lock. First, it deletes a key only at the mod revision that it read.
+// Second, it checks the reservations after its read. Third, a call adopts a record that it finds only if the record is
+// newer than every revision that the Client had seen when the key was reserved. A sweep that found the key unreserved
+// had read it before then, so it cannot be about to delete the adopted record.
 
 import (
 	"context"
@@ -31,15 +32,16 @@ var (
 type sweeper struct {
 	sweeping bool
 	list     bool // the next sweep asks etcd which keys are on the lease
-	// Suspects are read whether or not etcd lists them. Each has the lease that it may have moved to, or 0.
+	// suspects are abandoned keys, which a sweep reads whether or not etcd lists them. Each maps to the lease that it may
+	// have moved to, or 0.
 	suspects map[string]clientv3.LeaseID
 	inFlight bool // a put that its caller gave up on may still be on its way through raft
 	swept    signal
-	dueSince time.Time // when a sweep was first due since the last whole one succeeded; zero if none was
+	dueSince time.Time // since when a sweep has been due without a full sweep succeeding; zero if none is due
 }
 
-// suspect has some keys swept, and returns a channel that is closed once that has been tried. The caller holds the
-// Manager's mutex.
+// suspect asks for a sweep of some keys, and returns a channel that is closed once the sweep has been tried. The caller
+// holds the Manager's mutex.
 func (l *lease) suspect(keys []string, movedTo clientv3.LeaseID) <-chan struct{} {
 	if l.suspects == nil {
 		l.suspects = map[string]clientv3.LeaseID{}
@@ -67,8 +69,8 @@ func (l *lease) startSweep() {
 	}
 }
 
-// keepSweeping goes on until there is nothing left to do. It gives up at a failure once the lease is running out, or
-// either client has been closed, since the keys then go with the lease.
+// keepSweeping goes on until there is nothing left to do. After a failure it tries again, unless the lease is running
+// out, or the Client or the etcd client has been closed: etcd then deletes the keys when the lease ends.
 func (l *lease) keepSweeping() {
 	m := l.manager
 	pauses := task.Backoff(10*time.Millisecond, min(l.renewEvery(), 3*time.Second))
@@ -82,12 +84,12 @@ func (l *lease) keepSweeping() {
 		if inFlight {
 			l.queueBehindWrites(slices.Collect(maps.Keys(suspects))[0])
 		}
-		err := l.sweep(suspects, nil) // They go first, so that a list which hangs cannot hold them up.
+		err := l.sweep(suspects, nil) // Suspects go first, so that a listing which hangs cannot hold them up.
 		swept.fire()
 		whole := list && err == nil && l.sweepListed() == nil
 		m.mu.Lock()
 
-		if whole && len(l.suspects) > 0 { // They came during this sweep.
+		if whole && len(l.suspects) > 0 { // New suspects came during this sweep.
 			l.dueSince = time.Now()
 		} else if whole {
 			l.dueSince = time.Time{}
@@ -118,8 +120,9 @@ func (l *lease) sweepListed() error {
 	return l.sweep(nil, state.Keys)
 }
 
-// queueBehindWrites makes a write that changes nothing. A read can overtake the put of a call that was just cancelled, and
-// would leave its record for the next sweep, but a write does not. If it fails, that is all that happens.
+// queueBehindWrites makes a write that changes nothing. The sweep's read could overtake the put of a call that was just
+// cancelled, and so miss its record, but this write is applied after that put. If the write fails, the record just
+// waits for the next sweep.
 func (l *lease) queueBehindWrites(key string) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(l.ctx), time.Second)
 	defer cancel()
@@ -147,7 +150,7 @@ func (l *lease) sweep(suspects map[string]clientv3.LeaseID, listed []string) err
 		if read := reads[i]; read.On(l.id) && !reserved(key) || suspects[key] != 0 && read.On(suspects[key]) {
 			deletes = append(deletes, Delete(read.Found))
 		} else if _, suspect := suspects[key]; suspect && read.On(l.id) && l.keys[key] != nil && l.keys[key].token == 0 {
-			err = errReserved // That call may get no answer either, so the key stays a suspect.
+			err = errReserved // The call that has now reserved the key may fail too, so the key stays a suspect.
 		}
 	}
 	m.mu.Unlock()

@@ -16,8 +16,9 @@ type Term struct {
 // Begin reads the clocks for a term whose request is about to be sent.
 func Begin() Term { return Term{slept: slept(), From: time.Now()} }
 
-// ValidUntil keeps a tenth of the TTL in hand, for clocks that run at different rates and timers that fire late. Go's
-// monotonic clock stops while the machine is suspended, so a suspend brings the time forward.
+// ValidUntil returns when the term's locks stop being valid. That is a tenth of the TTL early, to allow for clocks that
+// run at different rates and timers that fire late. Go's monotonic clock stops while the machine is suspended, so any
+// time spent suspended is subtracted.
 func (t Term) ValidUntil() time.Time { return t.From.Add(t.TTL/10*9 - (slept() - t.slept)) }
 
 // Over reports whether ValidUntil has come.
@@ -30,8 +31,8 @@ var longestSlept, sleptReadAt atomic.Int64
 // slept is how long the machine has been suspended since it started. It is the difference between two clocks, which cannot
 // be read at one instant. A reading can therefore be too small, but never too large, and small changes are noise.
 //
-// A reading costs two system calls, so it is used again until the wall clock, which a suspend moves too, shows another
-// millisecond.
+// A reading costs two system calls, so it is cached until the wall clock shows another millisecond. The wall clock
+// keeps running during a suspend, so the cache cannot hide one.
 func slept() time.Duration {
 	now := time.Now().UnixMilli()
 	if sleptReadAt.Load() != now {

@@ -16,7 +16,7 @@ import (
 const (
 	// maxDetached is how many detached grants are remembered, so that their leases can be used again.
 	maxDetached = 10_000
-	// lookAt is how many of them one Detach reads.
+	// lookAt is how many remembered grants one Detach reads, to find a lease that is empty.
 	lookAt = 32
 )
 
@@ -28,9 +28,9 @@ type lapsing struct {
 	err  error
 }
 
-// Lapsing returns a lease that lasts until a time, or up to 2 s longer. The slack lets those whose times fall in the next
-// second have the same one. If etcd turns out not to have it, the caller calls the function, so that
-// the next call makes another.
+// Lapsing returns a lease that is never renewed, and that ends at until or up to 2 s later. The slack lets minimum
+// holds that end in the next second share the lease. If etcd turns out not to have the lease, the caller must call the
+// returned function, so that the next call makes a new lease.
 func (m *Manager) Lapsing(ctx context.Context, until time.Time) (clientv3.LeaseID, func(), error) {
 	m.mu.Lock()
 	now := time.Now()
@@ -50,7 +50,7 @@ func (m *Manager) Lapsing(ctx context.Context, until time.Time) (clientv3.LeaseI
 		m.lapsing = slices.DeleteFunc(m.lapsing, func(other *lapsing) bool { return other == l })
 	}
 	if isNew {
-		m.cfg.Tasks.Go(func() { // It is shared, so it must not fail because this caller leaves.
+		m.cfg.Tasks.Go(func() { // The lease is shared, so making it must not fail because this caller leaves.
 			if l.id, _, l.err = m.cfg.Store.GrantLease(context.WithoutCancel(ctx), ttl); l.err != nil {
 				forget()
 			}
@@ -85,7 +85,7 @@ func (m *Manager) ForDetach(ctx context.Context, ttl time.Duration) (*Detached, 
 	return d, err
 }
 
-// Reuse notes that a grant's keys have moved to the lease, which may serve again once they have left it.
+// Reuse notes that a grant's keys have moved to the lease. ForDetach may return the lease again once those keys have left it.
 func (m *Manager) Reuse(d *Detached, keys []string) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -93,8 +93,8 @@ func (m *Manager) Reuse(d *Detached, keys []string) {
 	m.detached = m.detached[max(len(m.detached)-maxDetached, 0):]
 }
 
-// claimEmpty takes a lease whose record has left it. If it knows of none, it reads the records of those that have gone
-// unread for longest. A keepalive would be no way to ask: it would keep an abandoned grant for ever.
+// claimEmpty takes a lease whose record has left it. If no lease is known to be empty, it reads the records of the leases
+// that were checked longest ago. It must not check with a keepalive, which would keep an abandoned grant alive for ever.
 func (m *Manager) claimEmpty(ctx context.Context, ttl time.Duration) *Detached {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -114,7 +114,7 @@ func (m *Manager) claimEmpty(ctx context.Context, ttl time.Duration) *Detached {
 		return nil
 	}
 	m.mu.Unlock()
-	reads, _ := m.cfg.Store.ReadForSweep(ctx, records...) // After a failure there are none, and a new lease is tried.
+	reads, _ := m.cfg.Store.ReadForSweep(ctx, records...) // A failure gives no reads, so ForDetach makes a new lease.
 	m.mu.Lock()
 	for i, read := range reads {
 		if looking[i].empty = !read.On(looking[i].ID); !looking[i].empty {
@@ -137,7 +137,8 @@ func (m *Manager) takeEmpty(ttl time.Duration) *Detached {
 	return nil
 }
 
-// refresh gives an empty lease a whole TTL, by the rule of a renewal, and deletes the note that its last grant left on it.
+// refresh gives an empty lease a whole TTL, and deletes any note that its last grant left on it. As in a renewal, the
+// keepalive counts only if a read shows no newer raft term.
 func (m *Manager) refresh(ctx context.Context, d *Detached) bool {
 	d.Term = Begin()
 	reads, err := m.cfg.Store.ReadForSweep(ctx, d.Keys...)

@@ -17,7 +17,7 @@ var (
 	ErrWrongCluster = errors.New("the endpoints may lead to the wrong etcd cluster")
 )
 
-// Rewound says that etcd is at a revision that is not above one that it had shown before.
+// Rewound returns the error for a revision that should be above floor, a revision that etcd had shown before, but is not.
 func Rewound(what string, revision, floor int64) error {
 	return fmt.Errorf("%w: %s %d is not above revision %d, which this client had seen; "+
 		"restore etcd again with --bump-revision and --mark-compacted", ErrRewound, what, revision, floor)
@@ -41,11 +41,11 @@ type view struct {
 // A Cluster decides whose answers count. It does no I/O.
 //
 // A member that was wiped, and came back as a cluster of its own, answers at its old address, where every lock looks free.
-// It gives itself away by the ID in its answers, and by having fewer members than there are endpoints.
+// Such a stray cluster is recognized by the cluster ID in its answers, and by having fewer members than there are endpoints.
 type Cluster struct {
 	fixed     bool
 	endpoints func() int
-	inquire   func() // has the endpoints asked again, in the background
+	inquire   func() // starts a new inquiry of the endpoints, in the background
 
 	mu        sync.Mutex
 	id        uint64
@@ -56,7 +56,7 @@ type Cluster struct {
 	successor uint64                 // a cluster that has taken the place of id at most endpoints, as after a restore
 	met       map[uint64]struct{}    // the other clusters that have answered
 	strays    map[[2]uint64]struct{} // the members, by cluster and ID, that have answered since the right cluster last did
-	misses    int                    // their answers
+	misses    int                    // how many answers those members have given
 }
 
 // NewCluster takes the ID, or 0 to learn it.
@@ -64,7 +64,7 @@ func NewCluster(id uint64, endpoints func() int, inquire func()) *Cluster {
 	return &Cluster{fixed: id != 0, id: id, endpoints: endpoints, inquire: inquire, met: map[uint64]struct{}{}}
 }
 
-// Revision is the largest that the cluster has shown.
+// Revision returns the largest revision that the cluster has shown.
 func (c *Cluster) Revision() int64 {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -72,7 +72,7 @@ func (c *Cluster) Revision() int64 {
 }
 
 // Check returns nil if an answer counts, and notes its revision. Otherwise the error is transient, since the next attempt
-// goes to another endpoint, until every endpoint has answered for a cluster that can never count.
+// goes to another endpoint. It becomes permanent once every endpoint has answered for a cluster that can never count.
 func (c *Cluster) Check(header *pb.ResponseHeader) error {
 	if header.GetClusterId() == 0 { // grpc-proxy makes up some headers.
 		return nil
@@ -90,14 +90,14 @@ func (c *Cluster) check(id, member uint64, revision int64) (doubt bool, _ error)
 	if c.id == 0 && c.endpoints() > 1 { // It is a probe during the first inquiry, and must not choose the cluster.
 		return false, nil
 	}
-	mayFollow := !c.fixed && revision >= c.revision // A restore with a bump looks like this.
+	mayFollow := !c.fixed && revision >= c.revision // A restore with --bump-revision has a new ID, and no lower revision.
 	if id == c.id || mayFollow && (id == c.successor || c.endpoints() == 1) {
 		c.id, c.revision, c.strays, c.misses = id, max(c.revision, revision), nil, 0
 		return false, nil
 	}
 
 	endpoints := c.endpoints()
-	if _, known := c.met[id]; !known && !c.fixed && endpoints > 1 { // It may have as good a claim, so grants wait.
+	if _, known := c.met[id]; !known && !c.fixed && endpoints > 1 { // This cluster may be the right one, so grants wait.
 		c.met[id], c.trust, doubt = struct{}{}, min(c.trust, looked), true
 	}
 	c.misses++
@@ -115,7 +115,7 @@ func (c *Cluster) check(id, member uint64, revision int64) (doubt bool, _ error)
 	return doubt, fmt.Errorf("%w: %w", hedge.ErrUnavailable, err)
 }
 
-// has reports whether enough is known. With a single endpoint there is nothing to choose from.
+// has reports whether the trust is at least need. A single endpoint is always trusted, since there is no other to choose.
 func (c *Cluster) has(need trust) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -138,7 +138,8 @@ func (c *Cluster) accept(id uint64) bool {
 	return c.follow(id, trusted)
 }
 
-// follow never takes a Client away from the configured cluster, or from one where it has had locks. The caller holds c.mu.
+// follow switches to the cluster id at this level of trust, and reports whether it could. It never leaves the
+// configured cluster, or a cluster where the Client has had locks. The caller holds c.mu.
 func (c *Cluster) follow(id uint64, level trust) bool {
 	if id != c.id {
 		if id == 0 || c.fixed || c.committed {
@@ -150,8 +151,8 @@ func (c *Cluster) follow(id uint64, level trust) bool {
 	return true
 }
 
-// judge picks a cluster from the views of all the endpoints. If it cannot trust one, it may name a candidate, which has
-// most of the endpoints but too few members to be trusted without a vote.
+// judge picks a cluster from the views of all the endpoints. If it can trust none, it may return a candidate: a cluster
+// that has most of the endpoints but too few members to be trusted without a vote.
 func (c *Cluster) judge(views []view) (candidate uint64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

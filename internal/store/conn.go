@@ -1,8 +1,8 @@
 package store
 
-// A lock must not depend on how its owner configured the etcd client, whose connection may stay silent for minutes. So
-// when a renewal fails there, the Store dials an endpoint itself. The connection that then renews is kept as the spare,
-// and also carries sweeps and releases, until the borrowed one answers again. Grants never use it.
+// A lock must not depend on how its owner configured the etcd client, whose connection may stay silent for minutes. So when a
+// renewal fails there, the Store dials an endpoint itself. The connection that then renews is kept as the spare, and also carries
+// sweeps and releases, until the etcd client's own connection, the borrowed one, answers again. Grants never use the spare.
 
 import (
 	"context"
@@ -63,7 +63,7 @@ func (s *Store) dial(ctx context.Context, endpoint string) (*conn, error) {
 			return nil, r.err
 		}
 		c := s.newConn(r.dialled)
-		stop := context.AfterFunc(s.etcd.Ctx(), func() { _ = r.dialled.Close() }) // It would outlive the etcd client.
+		stop := context.AfterFunc(s.etcd.Ctx(), func() { _ = r.dialled.Close() }) // Close it with the etcd client.
 		c.close = func() { stop(); _ = r.dialled.Close() }
 		return c, nil
 	}
@@ -84,8 +84,9 @@ func (s *Store) renewing() *conn {
 	return c
 }
 
-// clearing returns the connection for releases and sweeps, which need to know the keys' real names. The caller must letGo
-// of it.
+// clearing returns the connection for releases and sweeps, which is the connection that renews once the namespace is
+// known. A dialled connection bypasses any namespace wrapper, so until then it would use the wrong keys. The caller
+// must letGo of the result.
 func (s *Store) clearing() *conn {
 	if s.namespace.Load() == nil {
 		return s.borrowed

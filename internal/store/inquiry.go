@@ -1,7 +1,7 @@
 package store
 
-// An inquiry asks the endpoints which cluster they belong to. There is one at first contact, and one whenever another
-// cluster has answered.
+// An inquiry asks the endpoints which cluster they belong to. An inquiry runs at first contact, and again whenever
+// another cluster has answered.
 
 import (
 	"context"
@@ -24,7 +24,7 @@ import (
 const (
 	// inquireEvery is the least time between inquiries, which dial every endpoint.
 	inquireEvery = time.Second
-	// stragglers is how long the other endpoints have to answer once one has.
+	// stragglers is how much longer the other endpoints may take once the first has answered.
 	stragglers = time.Second
 	// ballotTTL lets the lease of a vote outlast the vote.
 	ballotTTL = 3 * hedge.Timeout
@@ -60,8 +60,8 @@ func (s *Store) await(ctx context.Context, need trust) error {
 	return nil
 }
 
-// inquire returns the inquiry that is running or has just refused the endpoints, or else starts one. It belongs to no
-// caller, so that callers with short limits cannot keep it from finishing.
+// inquire returns the inquiry that is running or has just refused the endpoints, or else starts one. The inquiry uses
+// no caller's context, so that callers with short deadlines cannot keep it from finishing.
 func (s *Store) inquire(need trust) *inquiry {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -129,7 +129,8 @@ func viewOf(ctx context.Context, cc *grpc.ClientConn, opts ...grpc.CallOption) (
 	if err = rpctypes.Error(err); err != nil && !errors.Is(err, rpctypes.ErrPermissionDenied) {
 		return view{}, err
 	}
-	// Some servers keep the list for root, and grpc-proxy leaves out its header. Anyone may ask after a lease.
+	// Some servers show the member list only to root, and grpc-proxy leaves out its header. So get the cluster's ID from a
+	// lease look-up, which any user may make.
 	resp, err := pb.NewLeaseClient(cc).LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: int64(newLeaseID())}, opts...)
 	return view{id: resp.GetHeader().GetClusterId()}, rpctypes.Error(err)
 }
@@ -144,7 +145,8 @@ type ballot struct {
 	knows   bool
 }
 
-// vote makes a lease at one endpoint, and asks each whether it knows it. That tells apart even clusters with the same ID.
+// vote makes a lease at one endpoint, and asks every endpoint whether it knows that lease. That tells apart even
+// clusters with the same ID.
 func (s *Store) vote(ctx context.Context, endpoints []string, at int) ([]ballot, error) {
 	id := int64(newLeaseID())
 	if _, err := askEach(ctx, s, endpoints[at:at+1], func(ctx context.Context, cc *grpc.ClientConn) (*pb.LeaseGrantResponse, error) {
@@ -158,7 +160,8 @@ func (s *Store) vote(ctx context.Context, endpoints []string, at int) ([]ballot,
 	})
 }
 
-// wins counts a vote. Another cluster with the candidate's ID defeats it, since their answers could not be told apart.
+// wins reports whether the candidate won a vote. The candidate loses if another cluster has the same ID, since the two
+// clusters' answers could not be told apart.
 func wins(candidate uint64, ballots []ballot, configured bool) bool {
 	var yes int
 	for _, b := range ballots {
@@ -191,7 +194,8 @@ func (s *Store) Verify(ctx context.Context) error {
 	return err
 }
 
-// askEach dials each endpoint and asks it. The answer of one that fails is zero, and it is an error only if all do.
+// askEach dials each endpoint and asks it. An endpoint that fails has a zero answer, and askEach returns an error only
+// if all endpoints fail.
 func askEach[T any](ctx context.Context, s *Store, endpoints []string, ask func(context.Context, *grpc.ClientConn) (T, error)) ([]T, error) {
 	ctx, cancel := context.WithTimeout(metadata.NewOutgoingContext(ctx, nil), hedge.Timeout)
 	defer cancel()

@@ -18,7 +18,7 @@ import (
 var (
 	// ErrGone means that etcd no longer has a lease.
 	ErrGone = errors.New("its lease has ended")
-	// ErrOldLeader is an answer about a lease that does not count.
+	// ErrOldLeader means that an answer about a lease does not count, because a former leader gave it.
 	ErrOldLeader = fmt.Errorf("%w: a former leader answered for the lease", hedge.ErrUnavailable)
 
 	errProxy = errors.New("the endpoint is a grpc-proxy, which cannot renew a lease for a user with a password; " +
@@ -28,8 +28,8 @@ var (
 // Judge says whether an answer about a lease counts, given the raft term of a linearizable read.
 //
 // A keepalive alone proves no quorum: a deposed leader still answers, and extends nothing. If the read saw no newer
-// term, then either the keepalive reached the real leader, or a later leader gives the lease a whole TTL on taking
-// over. Both come after the earlier of the two sends, so that is where the lease's time is counted from.
+// term, then either the keepalive reached the real leader, or a later leader gives the lease a whole TTL on taking over.
+// Either happens after the first of the keepalive and the read was sent, so the lease's time is counted from that send.
 func (l LeaseState) Judge(readTerm uint64) error {
 	switch {
 	case readTerm > l.Term:
@@ -48,8 +48,8 @@ func (s *Store) KeepAlive(ctx context.Context, id clientv3.LeaseID) (LeaseState,
 	})
 }
 
-// checkRenewable finds out before the first grant whether its lease could be renewed. Any lease ID will do for that. In a
-// burst one caller asks at a time.
+// checkRenewable finds out before the first grant whether its lease could be renewed. It sends a keepalive for a random
+// lease ID, since any answer will do. In a burst one caller asks at a time.
 func (s *Store) checkRenewable(ctx context.Context) error {
 	if s.etcd.Username == "" || s.renewable.Load() {
 		return nil
@@ -102,7 +102,8 @@ func streamKeepAlive(ctx context.Context, cc *grpc.ClientConn, req *pb.LeaseKeep
 // unaryKeepAlive is for a user with a password. The etcd client logs in for each stream, which costs etcd a bcrypt hash
 // and a raft entry, but not for a unary call.
 //
-// grpc-proxy cancels such a call unanswered, and the etcd client would repeat it a hundred times. So each try is watched.
+// grpc-proxy cancels such a call unanswered, and the etcd client would repeat it a hundred times. So OnFinish checks
+// each try, and ends the call at the first such cancellation.
 func unaryKeepAlive(ctx context.Context, cc *grpc.ClientConn, req *pb.LeaseKeepAliveRequest) (*pb.LeaseKeepAliveResponse, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)

@@ -16,7 +16,7 @@ import (
 	"github.com/etcdlock/etcdlock/internal/hedge"
 )
 
-// LeaseState is what the leader, or a former one, says of a lease. It answers from memory, so Keys is only a hint.
+// LeaseState is what the leader, or a former one, says of a lease. The leader answers from memory, so Keys may be out of date.
 type LeaseState struct {
 	TTL  time.Duration // as granted; zero if the lease is unknown
 	Left time.Duration // rounded down to whole seconds
@@ -29,7 +29,7 @@ func newLeaseID() clientv3.LeaseID { return clientv3.LeaseID(1 + rand.Int64N(mat
 func seconds(n int64) time.Duration { return time.Duration(max(n, 0)) * time.Second }
 
 // GrantLease makes a lease, and returns its TTL, which etcd may have raised. The ID is chosen here, since each hedged
-// attempt would otherwise make a lease of its own. The etcd client has no call for that.
+// attempt would otherwise make a lease of its own. The etcd client's Grant takes no ID, so GrantLease calls gRPC directly.
 func (s *Store) GrantLease(ctx context.Context, ttl time.Duration) (clientv3.LeaseID, time.Duration, error) {
 	s.Cluster.commit()
 	var next atomic.Int64
@@ -51,8 +51,8 @@ func (s *Store) GrantLease(ctx context.Context, ttl time.Duration) (clientv3.Lea
 	return clientv3.LeaseID(made.GetID()), seconds(made.GetTTL()), err
 }
 
-// Lease looks a lease up, with its keys or without. A follower spins on this request while its leader is dead, so it
-// should follow a read that was answered.
+// Lease looks a lease up, with its keys or without. A follower busy-loops on this request while its leader is dead, so
+// call Lease only after a read has been answered, which shows that there is a leader.
 func (s *Store) Lease(ctx context.Context, id clientv3.LeaseID, keys bool) (LeaseState, error) {
 	return hedge.DoFromMemory(ctx, s.Hedger, func(ctx context.Context) (LeaseState, error) {
 		c := s.renewing()

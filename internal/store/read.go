@@ -42,7 +42,7 @@ func (s *Store) Revision(ctx context.Context) (int64, error) {
 	return read.Revision, err
 }
 
-// ReadForSweep is Read on the connection that renews.
+// ReadForSweep is Read on the connection for releases and sweeps, in batches that waiters' reads cannot delay.
 func (s *Store) ReadForSweep(ctx context.Context, keys ...string) ([]Read, error) {
 	c := s.clearing()
 	defer s.letGo(c)

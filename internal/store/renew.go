@@ -20,8 +20,8 @@ type Renewal struct {
 	Lease   clientv3.LeaseID
 	TTL     time.Duration
 	Records []string
-	Newest  int64       // the largest token among the records; an earlier read says nothing of them
-	Failed  func(error) // hears of a failure that lasts, while the attempts go on
+	Newest  int64       // the largest token among the records; a read at a lower revision says nothing of them
+	Failed  func(error) // called for a failure that lasts, while the attempts go on
 }
 
 // Renewed is a renewal that counts.
@@ -31,8 +31,8 @@ type Renewed struct {
 	Reads []Read // of the records
 }
 
-// Renew tries until a renewal counts, the lease is found to be gone, or ctx ends. An attempt that fails or is silent is
-// joined by one on another connection. It is not cancelled, since the link may just be slow.
+// Renew tries until a renewal counts, the lease is found to be gone, or ctx ends. When an attempt fails or is silent, Renew
+// starts another attempt on another connection. The silent attempt is not cancelled, since the link may just be slow.
 func (s *Store) Renew(ctx context.Context, r Renewal) (Renewed, error) {
 	type result struct {
 		Renewed
@@ -64,7 +64,7 @@ func (s *Store) Renew(ctx context.Context, r Renewal) (Renewed, error) {
 			case hedge.Transient(res.err):
 				failure = hedge.Unavailable(res.err)
 				next.Reset(pauses.NextBackOff())
-			default: // Such as a changed password. Each try then costs a login, so the next one waits its time.
+			default: // Such as a changed password. Each try then costs a login, so the next try is not brought forward.
 				failure = res.err
 				r.Failed(failure)
 			}
@@ -126,7 +126,8 @@ func (s *Store) renewOn(ctx context.Context, c *conn, r Renewal) (Renewed, error
 	sent := time.Now()
 	s.cfg.Tasks.Go(keepAlive)
 
-	// On a dialled connection only the lease's list of keys can show the namespace. Without it, no namespace is tried.
+	// On a dialled connection only the lease's list of keys can show the namespace. If the list does not show it, the
+	// reads guess that there is none.
 	guessing := c.dialled != nil && s.namespace.Load() == nil
 	if guessing && task.Await(ctx, answered, hedge.Timeout) {
 		_, _ = s.lookUp(ctx, c, r.Lease, true)
@@ -140,7 +141,7 @@ func (s *Store) renewOn(ctx context.Context, c *conn, r Renewal) (Renewed, error
 	if err != nil {
 		fail(err)
 	}
-	// etcd is answering, so a keepalive that is still out has met a frozen member. The next goes to another.
+	// etcd is answering, so a keepalive that is still out has met a frozen member. Send another, which goes to the next member.
 	for wait := s.Hedger.Delay - time.Since(sent); !task.Await(ctx, answered, max(wait, s.Hedger.Delay/3)); wait = s.Hedger.Delay {
 		if ctx.Err() != nil {
 			return Renewed{}, context.Cause(ctx)

@@ -1,5 +1,5 @@
-// Package store is every request that the library makes to etcd, but for watches. Each is hedged, batched where etcd
-// allows it, and counts only if the right cluster answered.
+// Package store makes all the library's requests to etcd, except watches. Each request is hedged, and batched where
+// etcd allows it. An answer counts only if it came from the right cluster.
 package store
 
 import (
@@ -51,7 +51,7 @@ type Store struct {
 	namespace atomic.Pointer[string] // what the etcd client puts before each key; nil until a lease's keys have shown it
 	dials     atomic.Uint32
 	renewable atomic.Bool   // a keepalive has been answered
-	checking  chan struct{} // full while one is being sent to find that out
+	checking  chan struct{} // full while checkRenewable is sending a keepalive
 
 	mu       sync.Mutex
 	inquiry  *inquiry // the latest
@@ -82,8 +82,9 @@ func (s *Store) newWriter(send func(context.Context, []*Change) ([]Outcome, erro
 	return &batch.Batcher[*Change, Outcome]{Hedger: s.Hedger, Send: send, Slots: 2, Worth: 16, HoldBack: true, Size: (*Change).size}
 }
 
-// Closed reports whether the etcd client has been closed. Its calls then retry for seconds before they fail, and its Ctx
-// also ends with the context that it was made with, while it goes on working. Only the connection can tell.
+// Closed reports whether the etcd client has been closed. Only the connection's state shows that promptly and reliably.
+// A closed client's calls retry for seconds before they fail. Its Ctx also ends when the context that it was made with
+// ends, although the client then goes on working.
 func (s *Store) Closed() bool { return s.state() == connectivity.Shutdown }
 
 func (s *Store) state() connectivity.State {
@@ -93,8 +94,8 @@ func (s *Store) state() connectivity.State {
 	return connectivity.Idle
 }
 
-// Explain adds to an outage's error why there is no connection, if there is none, such as a certificate that was
-// refused. Calls wait for a connection, and the etcd client drops that reason when they give up.
+// Explain adds to an outage's error the reason that the connection is failing, if it is, such as a refused certificate.
+// Calls wait for a connection, and the etcd client drops that reason when they give up.
 func (s *Store) Explain(err error) error {
 	if !errors.Is(err, hedge.ErrUnavailable) || s.state() != connectivity.TransientFailure {
 		return err

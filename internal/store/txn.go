@@ -42,8 +42,8 @@ func OnLease(key string, id clientv3.LeaseID) clientv3.Cmp {
 	return clientv3.Compare(clientv3.LeaseValue(key), "=", id)
 }
 
-// Write makes a change, for a caller that has been waiting since began. Unknown means that some attempt, other than the
-// one answered, may have been applied or may be yet.
+// Write makes a change, for a caller that has been waiting since began. If unknown is true, etcd may have applied, or
+// may still apply, an attempt other than the one that was answered.
 func (s *Store) Write(ctx context.Context, began time.Time, ch *Change) (out Outcome, unknown bool, err error) {
 	if err := s.await(ctx, looked); err != nil {
 		return Outcome{}, false, err
@@ -129,7 +129,7 @@ func (s *Store) sendChanges(ctx context.Context, c *conn, changes []*Change) ([]
 }
 
 // sample is a write like the change's, for the else branch of a batch. A batch has no compares, so that branch never runs.
-// But older servers check permissions and the quota only outside nested transactions, and they do check it.
+// But older servers skip nested transactions when they check permissions and the quota, and they do check this branch.
 func (ch *Change) sample() clientv3.Op {
 	if len(ch.Put) == 0 {
 		return clientv3.OpDelete(ch.Delete[0])

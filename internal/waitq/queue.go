@@ -1,5 +1,6 @@
-// Package waitq orders the callers that wait for a lock. Those of one Client stand in a [Queue], of which only the head
-// asks etcd. Between Clients, the [Wait] that began first becomes the runner-up, and the others let it go next.
+// Package waitq orders the callers that wait for a lock. The callers of one Client stand in a [Queue], and only the
+// first of them, the head, asks etcd. Among the heads of all Clients, the head whose [Wait] began first becomes the
+// runner-up, and the others let it take the lock next.
 package waitq
 
 import (
@@ -9,7 +10,8 @@ import (
 	"time"
 )
 
-// lineLasts is how long after a grant the line for that name is taken to be as long as it was.
+// lineLasts is how soon after a grant a new wait for the same names must begin, to assume that the line of waiters is
+// still as long as it was for that grant.
 const lineLasts = 100 * time.Millisecond
 
 // Queues is the wait queues of one Client. Its zero value is ready.
@@ -17,7 +19,7 @@ type Queues struct {
 	mu     sync.Mutex // guards the queues too
 	queues map[string]*Queue
 
-	contended   string // the queue whose head was last granted after meeting others
+	contended   string // the queue whose head most recently got its lock after waiting for others
 	contendedAt time.Time
 	line        line
 }
@@ -28,14 +30,14 @@ type Queue struct {
 	id   string
 	head chan struct{} // full while there is a head; a channel serves its senders in order
 
-	// What the heads have seen, by the hints' keys. A new head goes on from there, and so does not wait out the same stale hint
-	// again. Only the head uses it.
+	// names is what the heads have seen of each name, by hint key. A new head inherits it, and so does not wait again for
+	// a hint that is already known to be stale. Only the head uses names.
 	names map[string]*name
 
 	waiters   int
 	first     int64         // the revision of the first answer to a head
 	latest    error         // the latest outcome, or nil if nothing is known
-	askedAt   time.Time     // of the oldest request since, if there is one
+	askedAt   time.Time     // when the oldest request since that outcome was sent; zero if there is none
 	roundTrip time.Duration // of the latest request that was answered
 }
 
@@ -88,8 +90,8 @@ func (q *Queue) Lead(ctx context.Context) bool {
 // Yield makes the next caller the head.
 func (q *Queue) Yield() { <-q.head }
 
-// Asking notes that the head sends a request. One that its caller gave up on stays noted, so that heads with short contexts
-// cannot hide an outage.
+// Asking notes that the head sends a request. A request that its caller gave up on still counts as unanswered, so that
+// heads with short contexts cannot hide an outage.
 func (q *Queue) Asking() {
 	q.all.mu.Lock()
 	defer q.all.mu.Unlock()
@@ -110,7 +112,8 @@ func (q *Queue) Answered(outcome error, revision int64, took time.Duration) {
 	}
 }
 
-// NewWait begins the wait of a caller that has become the head. When it joined the queue, the Client had seen a revision.
+// NewWait begins the wait of a caller that has become the head. seen is the latest revision that the Client had seen
+// when the caller joined the queue.
 func (q *Queue) NewWait(began, deadline time.Time, behind bool, seen int64) *Wait {
 	q.all.mu.Lock()
 	defer q.all.mu.Unlock()
@@ -118,13 +121,14 @@ func (q *Queue) NewWait(began, deadline time.Time, behind bool, seen int64) *Wai
 	if q.all.contended == q.id && time.Since(q.all.contendedAt) <= lineLasts {
 		w.expected = q.all.line
 	}
-	if behind && q.first != 0 || w.expected.time > 0 { // Its first request will come too late to date the wait.
+	if behind && q.first != 0 || w.expected.time > 0 { // Its first request is delayed, so use an earlier revision.
 		w.revision = max(seen, q.first)
 	}
 	return w
 }
 
-// Granted ends a wait, and notes the line that the next wait should expect. One lucky turn shortens that only by a quarter.
+// Granted ends a wait, and notes the line that the next wait should expect. The expected line shrinks by at most a
+// quarter, so that one lucky turn does not reset it.
 func (w *Wait) Granted() {
 	q, stood := w.queue, w.stood
 	if least := (line{w.expected.time / 4 * 3, w.expected.revisions / 4 * 3}); stood.time > 0 && stood.time < least.time {
@@ -137,8 +141,8 @@ func (w *Wait) Granted() {
 	}
 }
 
-// Outcome returns the latest word on the lock, which is nil if there is none. Overdue means that a request since then has
-// taken longer than the one before by more than slack.
+// Outcome returns the outcome of the latest answered request, or nil if there is none. overdue is true if a newer
+// request has gone unanswered for longer than the last round trip plus slack.
 func (q *Queue) Outcome(slack time.Duration) (overdue bool, latest error) {
 	q.all.mu.Lock()
 	defer q.all.mu.Unlock()

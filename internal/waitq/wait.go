@@ -1,7 +1,8 @@
 package waitq
 
-// A contended name has one hint in etcd, whose value is the ticket of its runner-up. A waiter takes the hint if it is absent
-// or has a later ticket, and asks for the name only if no earlier ticket has it. No safety rests on a hint.
+// Each waiter has a ticket, a string that sorts by when its wait began. A contended name has one hint in etcd, whose
+// value is the ticket of the runner-up, the waiter that goes next. A waiter takes the hint if the hint is absent or has a
+// later ticket, and asks for the name only if the hint has no earlier ticket. Mutual exclusion does not depend on hints.
 
 import (
 	"fmt"
@@ -22,7 +23,7 @@ import (
 const (
 	// staleAfter is how long a runner-up may leave a name free before another waiter takes the name and deletes the hint.
 	staleAfter = 800 * time.Millisecond
-	// A waiter that does not watch reads at pauses between these.
+	// fastestPoll and slowestPoll bound the pause between the reads of a waiter that does not watch.
 	fastestPoll, slowestPoll = time.Millisecond, 400 * time.Millisecond
 	// pollCost spaces the reads of a Client with thousands of queues, so that together they make 2,000 a second.
 	pollCost = 500 * time.Microsecond
@@ -45,26 +46,26 @@ type Wait struct {
 	Deadline time.Time // zero if there is none
 
 	queue     *Queue
-	revision  int64  // dates the wait; if it is 0, the first revision that the wait sees is taken
-	ticket    string // "" until it has seen one
+	revision  int64  // etcd's revision when the wait began; if 0, the first revision that the wait sees is used
+	ticket    string // "" until the wait has seen a revision
 	newest    int64  // the latest revision seen
 	due       int64  // the revision at which its turn is expected, going by the latest runner-up before it; 0 if unknown
 	stood     line
-	expected  line // that of the Client's last wait for these names, if it has only just ended
+	expected  line // the line of the Client's last wait for these names, if that wait has only just ended
 	roundTrip time.Duration
 	changedAt time.Time // when a holder or a hint last changed
 	polls     *backoff.ExponentialBackOff
-	poll      time.Duration // the next of them
+	poll      time.Duration // the next pause from polls
 	busy      bool          // it has seen a name go from one grant to another
 	leaseAt   time.Time     // when a Client with no lease may make one for a hint
 
 	setbacks  int       // how often its hints were deleted, or could not be put
 	hintAt    time.Time // when it may take a hint again
-	stuckOn   *name     // after it lost one hint, the name that it was waiting for meanwhile
-	stuckWith int64     // and the token of that name's holder
+	stuckOn   *name     // after one hint was deleted as stale: another name, still held, that the wait is runner-up for
+	stuckWith int64     // the token of stuckOn's holder; the wait takes no hints until that changes
 }
 
-// A name is the latest that was seen of one name.
+// A name is the latest state seen of one lock name: its holder and its hint.
 type name struct {
 	token    int64  // of its holder; 0 if it is free
 	ticket   string // of its runner-up; "" if there is none
@@ -74,7 +75,7 @@ type name struct {
 	free     time.Duration // how long the name has been seen free under this hint
 }
 
-// See takes the records and hints, by the hints' keys, that a request found at a revision.
+// See updates the wait with the records and hints that a request found at a revision. keys has the key of each hint.
 func (w *Wait) See(keys []string, records, hints []*mvccpb.KeyValue, revision int64, roundTrip time.Duration) {
 	now := time.Now()
 	if w.ticket == "" {
@@ -101,7 +102,7 @@ func (w *Wait) See(keys []string, records, hints []*mvccpb.KeyValue, revision in
 		}
 		if served, err := strconv.ParseInt(next.ticket[:min(16, len(next.ticket))], 16, 64); err == nil && w.follows(&next) {
 			w.due, w.stood = revision+w.revision-served, line{now.Sub(w.Began), revision - w.revision}
-		} else if n.token == next.token && !n.seenAt.IsZero() { // Those before it have gone, or one would have the hint by now.
+		} else if n.token == next.token && !n.seenAt.IsZero() { // No earlier waiter is left: it would have the hint.
 			w.due = 0
 		}
 		if next.token != 0 || next.hint != 0 {
@@ -120,8 +121,8 @@ func (w *Wait) See(keys []string, records, hints []*mvccpb.KeyValue, revision in
 	}
 }
 
-// begin makes the ticket. Tickets must be in a total order, or two calls for several names could each keep one hint. Waits
-// on a quiet etcd share a revision, so the clock comes next, and chance last.
+// begin makes the ticket. Tickets must be in a total order, or two calls for several names could each keep one hint. A ticket
+// sorts by revision first. Waits on a quiet etcd share a revision, so the start time breaks ties, and then a random number.
 func (w *Wait) begin(now time.Time, revision int64) {
 	if w.revision == 0 {
 		w.revision = revision
@@ -129,9 +130,10 @@ func (w *Wait) begin(now time.Time, revision int64) {
 	w.due = w.revision + w.expected.revisions
 	w.ticket = fmt.Sprintf("%016x %016x %08x.", w.revision, uint64(w.Began.UnixNano()), rand.Uint32())
 	w.polls = task.Backoff(fastestPoll, slowestPoll)
-	w.polls.Multiplier = 1.4 // Somebody must be awake to take the hint, also when holds are short.
+	w.polls.Multiplier = 1.4 // Grow slowly, so that some waiter polls in time to take the hint even when holds are short.
 	w.poll = w.polls.NextBackOff()
-	// Few of a crowd go early, and the rest then find that the name has a runner-up.
+	// The cube root makes early times rare. So few Clients in a crowd make a lease, and the rest then find that the name
+	// has a runner-up.
 	w.leaseAt = now.Add(time.Duration(math.Cbrt(rand.Float64()) * float64(leaseAfter)))
 }
 
@@ -169,8 +171,8 @@ func (w *Wait) beforeLastCall(pause time.Duration) time.Duration {
 	return min(pause, time.Until(w.lastCall()))
 }
 
-// ahead is the time until the call's turn, as a multiple of its wait so far and the expected one together. It takes revisions
-// to go by at an even rate.
+// ahead is the time until the call's turn, as a multiple of its wait so far and the expected one together. It assumes
+// that etcd's revision grows at an even rate.
 func (w *Wait) ahead() float64 {
 	return float64(max(w.due-w.newest, 0)) / float64(max(w.newest-w.revision+w.expected.revisions, 1))
 }
@@ -185,8 +187,8 @@ func (w *Wait) GivesWay(keys []string) bool {
 	})
 }
 
-// Constrain makes a grant depend on the hints being as they were last seen, or no earlier than this wait's. The grant then
-// deletes the hints that are this wait's own, or stale.
+// Constrain adds compares to a grant, so that it fails if an earlier waiter has taken a hint since the hints were last
+// seen. It also makes the grant delete the hints that are this wait's own, or stale.
 func (w *Wait) Constrain(grant *store.Change, keys []string) {
 	if w.hurried() {
 		return
@@ -213,9 +215,9 @@ func (w *Wait) Forget(keys ...string) {
 	}
 }
 
-// Claims returns a change for each hint that the call should take now. It compares tickets and not the hint's revision, so
-// that a distant waiter wins against near ones that began later. A call whose turn is far off takes none, since an earlier
-// one would soon take it over.
+// Claims returns a change for each hint that the call should take now. The change compares tickets and not the hint's
+// revision, so that a waiter far from etcd still wins against nearer waiters that began later. A call whose turn is far
+// off takes no hint, since an earlier waiter would soon take the hint over.
 func (w *Wait) Claims(hasLease bool) (claims []*store.Change) {
 	now := time.Now()
 	if now.Before(w.hintAt) || w.stuckOn != nil && w.stuckOn.token == w.stuckWith || w.hurried() || w.farOff() ||
@@ -233,7 +235,7 @@ func (w *Wait) Claims(hasLease bool) (claims []*store.Change) {
 	return claims
 }
 
-// Claimed takes the outcome of one of the Claims.
+// Claimed records the outcome of a change that Claims returned.
 func (w *Wait) Claimed(claim *store.Change, out store.Outcome) {
 	n := w.name(claim.Put[0].Key)
 	if n.ticket, n.hint, n.hintedAt, n.free = w.ticket, out.Revision, time.Now(), 0; !out.Wrote {
@@ -267,12 +269,12 @@ func (w *Wait) Yielding() bool {
 	return false
 }
 
-// Pause returns how long to wait before reading again, for a call that is watching its names or is not, in a Client with
-// so many queues.
+// Pause returns how long to wait before reading again, given whether the call is watching its names, and how many
+// queues its Client has.
 //
-// One that is not watching sleeps for four fifths of the time until its turn. That is a rough guess, so no sleep is longer
-// than it has waited, or expects to. When its turn seems near and does not come, as in a crowd that began together, it backs off, and faster if
-// etcd is slow.
+// A call that is not watching sleeps for four fifths of the estimated time until its turn. The estimate is rough, so no
+// sleep is longer than the call has waited, or expects to wait. When its turn seems near and does not come, as in a
+// crowd that began together, the call backs off, and does so faster if etcd is slow.
 func (w *Wait) Pause(watching bool, queues int) time.Duration {
 	now := time.Now()
 	pause := min(time.Duration(min(w.ahead()*4/5, 1)*float64(now.Sub(w.Began)+w.expected.time)), slowestPoll)

@@ -24,13 +24,13 @@ const (
 	// progressEvery bounds the history that etcd reads when a connection breaks: the etcd client resumes each watch from
 	// the last revision that it has heard of, and etcd reports none unasked for ten minutes.
 	progressEvery = time.Second
-	// A stream that failed is replaced after a pause of up to retryOutage. After a refusal that may be retryRefusal, as
-	// each try can cost a login.
+	// A stream that failed is replaced after a pause of up to retryOutage. If etcd refused the stream, the pause may grow
+	// to retryRefusal, because each try can cost a login.
 	retryOutage, retryRefusal = 400 * time.Millisecond, 3 * time.Second
 	// createGrace is how long a watch that is no longer wanted may take to be created. The etcd client never closes a
-	// stream whose last watch was cancelled before that.
+	// stream whose last watch was cancelled before it was created.
 	createGrace = time.Second
-	// gapEvery is how often those whose watches are queued for creation are told to read for themselves.
+	// gapEvery is how often subscribers whose watches are queued for creation are told to read for themselves.
 	gapEvery = 50 * time.Millisecond
 )
 
@@ -39,8 +39,8 @@ var (
 	errDisconnected = errors.New("the connection is going away")
 )
 
-// A stream is the watches on one gRPC stream. When one fails they all go, since a stream keeps its member and its first
-// auth token. Its maps are guarded by the Hub's mutex.
+// A stream is the watches on one gRPC stream. When one watch fails the whole stream is replaced, since a stream stays
+// with its member and its first auth token. Its maps are guarded by the Hub's mutex.
 type stream struct {
 	hub   *Hub
 	named context.Context // never ends, and has the metadata by which the etcd client picks the stream
@@ -59,7 +59,7 @@ type feed struct {
 	close    context.CancelFunc
 	openedAt time.Time
 	created  bool
-	passed   int64 // changes up to this revision have gone by; 0 if a proxy left it out
+	passed   int64 // changes up to this revision have gone by; 0 if a proxy left the revision out
 }
 
 func (f *feed) missed(sub *subscriber) bool {
@@ -96,8 +96,9 @@ func (h *Hub) newStream(name string) *stream {
 	// namespace wrapper.
 	s := &stream{hub: h, feeds: map[string]*feed{}, creating: make(chan struct{}, 1), linger: lingerLoggedIn}
 	s.named = metadata.AppendToOutgoingContext(context.Background(), "etcdlock-stream", name)
-	// A member that has lost its leader ends such a stream, which then moves to another. But it may first refuse a login's
-	// token, and the etcd client deadlocks, in Watch and in Close, when a stream ends just after a refusal.
+	// With WithRequireLeader, a member that has lost its leader ends the stream, which then moves to another member. That
+	// option is left out for a user with a password: the member may first refuse the auth token, and the etcd client
+	// deadlocks, in Watch and in Close, when a stream ends just after a refusal.
 	if h.cfg.Etcd.Username == "" {
 		s.named, s.linger = clientv3.WithRequireLeader(s.named), linger
 	}
@@ -147,7 +148,7 @@ func (s *stream) requestProgress() {
 }
 
 // endWithConnection ends the stream when no member takes new calls. A server that is stopping waits up to 7 s for open
-// streams, and the only member's locks would run out meanwhile.
+// streams, and in a cluster of one member the locks would run out meanwhile.
 func (s *stream) endWithConnection() {
 	if conn := s.hub.cfg.Etcd.ActiveConnection(); conn != nil && conn.WaitForStateChange(s.ctx, connectivity.Ready) {
 		s.end(errDisconnected)
@@ -204,7 +205,8 @@ func (s *stream) closeFeed(key string) {
 // follow passes on what one watch says, until it fails or ctx ends.
 func (s *stream) follow(ctx context.Context, key string, f *feed) error {
 	h := s.hub
-	// The etcd client creates watches one round trip at a time. Here the queue can be left, and the wide watch can pass it.
+	// The etcd client creates watches one round trip at a time. So watches queue here instead, where a cancelled watch can
+	// leave the queue, and the watch on the whole range can skip it.
 	endTurn := func() {}
 	if key != everything {
 		select {
@@ -263,7 +265,8 @@ func (s *stream) follow(ctx context.Context, key string, f *feed) error {
 	return hedge.Permanent(errClosed)
 }
 
-// tellQueued follows the creation of a feed, so that it adds no reads while etcd is silent.
+// tellQueued tells the subscribers whose watches are still queued for creation to read for themselves. It runs only
+// after a feed has been created, so that it causes no reads while etcd is silent.
 func (s *stream) tellQueued(created *feed) {
 	h := s.hub
 	var due []*subscriber
@@ -283,7 +286,7 @@ func (s *stream) created(key string, f *feed, revision int64) {
 	h := s.hub
 	h.mu.Lock()
 	f.created, f.passed = true, revision
-	if h.stream == s && s.feeds[h.cfg.Quiet] == nil { // The etcd client closes a stream with its last watch.
+	if h.stream == s && s.feeds[h.cfg.Quiet] == nil { // Without a watch, the etcd client would close the stream.
 		s.openFeed(h.cfg.Quiet)
 		s.wg.Go(s.endWithConnection)
 	}

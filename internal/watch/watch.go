@@ -3,11 +3,12 @@
 // While there are few keys, each has an etcd watch of its own, so that a Client hears of nothing else. Many keys share one
 // watch on their whole range: the etcd client opens watches one round trip at a time, and keeps a goroutine for each.
 //
-// Every watch starts from the present, since etcd serves one from the past by reading all history under its store's lock.
-// A subscriber is told of the gap before that as it is of a change.
+// Every watch starts from the present, since etcd serves one from the past by reading all history under its store's
+// lock. A change between a subscriber's revision and the watch's start would be missed, so the subscriber is notified
+// of such a gap as if it were a change.
 //
-// A watch is silent on an unresponsive member. A lock's renewals read its record anyway. For other subscribers the Hub
-// checks that the watches keep up with etcd, so that they need not each poll.
+// A watch is silent on an unresponsive member. A held lock can afford that, because its renewals read its record anyway. For
+// the other subscribers, called followers, the Hub checks that the watches keep up with etcd, so that they need not each poll.
 package watch
 
 import (
@@ -22,14 +23,15 @@ import (
 	"github.com/etcdlock/etcdlock/internal/task"
 )
 
-// maxKeys is how many keys may have watches of their own. Once there have been more, they get them back at half as many.
+// maxKeys is how many keys may have watches of their own. Above that, all keys share one watch, until their number has
+// fallen to half of maxKeys.
 const maxKeys = 128
 
 // The stream stays open for linger after its last subscriber has gone. With a password it stays for longer, since a new
 // stream has to log in.
 const linger, lingerLoggedIn = 3 * time.Second, 10 * time.Minute
 
-// auditEvery is about how often the watches are checked, unless there are so many followers that readCost for each is longer.
+// The watches are checked about every auditEvery, or every readCost times the number of followers if that is longer.
 const auditEvery, readCost = time.Second, 500 * time.Microsecond
 
 // Config sets up a Hub.
@@ -71,9 +73,9 @@ func NewHub(cfg Config) *Hub {
 	return &Hub{cfg: cfg, name: rand.Text(), subscribers: map[string]map[*subscriber]struct{}{}}
 }
 
-// Subscribe calls notify, which must not block, when the key may have changed since a revision. It may do so before
-// it returns, and once more after stop. It stays quiet while the watch is silent. Deleted means that etcd reported a delete,
-// and is false for a gap.
+// Subscribe calls notify, which must not block, when the key may have changed since a revision. notify may be called
+// before Subscribe returns, and once more after stop. It is not called while the watch is silent. Its argument is true
+// if etcd reported a delete, and false for a put or a gap.
 func (h *Hub) Subscribe(key string, after int64, notify func(deleted bool)) (stop func()) {
 	return h.add(key, &subscriber{after: after, notify: notify})
 }
@@ -124,8 +126,8 @@ func (h *Hub) add(key string, sub *subscriber) (stop func()) {
 	}
 }
 
-// audit runs while there are followers. Each round reads etcd's revision, and asks the stream how far it has got. By the
-// next round the stream must have got that far.
+// audit runs while there are followers. Each round reads etcd's revision, and asks the stream how far it has got. If
+// the stream has not reached that revision by the next round, the followers are told to read for themselves.
 func (h *Hub) audit(last int64) {
 	tell := func(wanted func(*subscriber) bool) {
 		h.mu.Lock()
@@ -146,7 +148,7 @@ func (h *Hub) audit(last int64) {
 			tell(func(sub *subscriber) bool { return sub.after < last })
 		}
 
-		// The followers hear early of what may be an outage, but only once, or they would keep a slow etcd slow.
+		// The followers hear early of what may be an outage, but only once, because their reads would keep a slow etcd slow.
 		wasSlow := slow
 		overdue := time.AfterFunc(auditEvery, func() {
 			if !wasSlow {
