@@ -42,6 +42,7 @@ func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 	defer h.leave()
 	readFirst := !req.anyOne && !h.awaitLocalRelease(waiting) || req.wait.Contended()
 	if pause := req.wait.FirstPause(); pause > 0 {
+		h.queue.Pausing(pause)
 		task.Sleep(waiting, pause)
 	}
 	var changed []int
@@ -110,13 +111,16 @@ func (h *head) awaitChance(ctx context.Context) (readFirst bool, changed []int) 
 	watching := req.anyOne || req.wait.Hints() == len(req.names)
 	h.watch(watching)
 
+	pause := req.wait.Pause(watching, c.queues.Len())
 	var poll <-chan time.Time
 	if !req.anyOne || req.wait.Yielding() {
-		poll = time.After(req.wait.Pause(watching, c.queues.Len()))
+		poll = time.After(pause)
 	}
 	var released <-chan struct{}
 	if !watching {
-		released = c.leases.Released(req.records)
+		if released = c.leases.Released(req.records); released == nil {
+			h.queue.Pausing(pause)
+		}
 	}
 	select {
 	case <-h.wake:

@@ -41,7 +41,7 @@ func (c *Client) waitCounted(ctx context.Context, req *acquireRequest) (*Lock, e
 }
 
 // wait waits for the lock in its queue. If ctx or the request's time ends first, it returns the latest outcome.
-func (c *Client) wait(ctx context.Context, req *acquireRequest) (*Lock, error) {
+func (c *Client) wait(ctx context.Context, req *acquireRequest) (lock *Lock, _ error) {
 	waiting := ctx
 	if req.maxWait != nil {
 		var stop context.CancelFunc
@@ -52,7 +52,7 @@ func (c *Client) wait(ctx context.Context, req *acquireRequest) (*Lock, error) {
 	defer q.Leave()
 	deadline, _ := waiting.Deadline()
 	if seen := c.store.Cluster.Revision(); c.awaitLead(waiting, q, behind) {
-		defer q.Yield()
+		defer func() { q.Yield(lock != nil) }()
 		req.wait = q.NewWait(req.began, deadline, behind, seen)
 		h := head{client: c, req: req, queue: q}
 		if lock, err := h.lead(ctx, waiting); lock != nil || err != nil {
@@ -81,15 +81,17 @@ func (c *Client) wait(ctx context.Context, req *acquireRequest) (*Lock, error) {
 }
 
 // awaitLead reports whether the caller became the head of its queue in time. If the head is leaving a free name to a
-// runner-up, awaitLead returns a little before the deadline, so that the caller can still ask etcd itself: no call may
-// fail only because it gave way.
+// runner-up, or is pausing, awaitLead returns a little before the deadline, so that the caller can still ask etcd itself: no
+// call may fail on a free name.
 func (c *Client) awaitLead(ctx context.Context, q *waitq.Queue, behind bool) bool {
 	if deadline, ok := ctx.Deadline(); ok && behind {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithCancel(ctx)
 		defer cancel()
-		defer time.AfterFunc(time.Until(deadline)-waitq.LastCall, func() {
-			if _, latest := c.latestOutcome(q); errors.Is(latest, errBehind) {
+		at, _ := q.LastCall(deadline)
+		defer time.AfterFunc(time.Until(at), func() {
+			_, asleep := q.LastCall(deadline)
+			if outage, latest := c.latestOutcome(q); !outage && (asleep || errors.Is(latest, errBehind)) {
 				cancel()
 			}
 		}).Stop()

@@ -97,6 +97,22 @@ func TestCallWithAShortLimitDoesNotFailBehindACallerThatIsGivingWay(t *testing.T
 	}
 }
 
+// The first caller is behind a runner-up, and after a while it reads only about every 400 ms.
+func TestCallWithAShortLimitTakesANameThatWasFreedWhileTheCallerBeforeItSlept(t *testing.T) {
+	t.Parallel()
+	mostly(t, func() error {
+		r := newRig(t, etcdlock.Config{TTL: longTTL})
+		r.warm()
+		r.put(r.key("x"), "rival")
+		r.put(r.hintKey("x"), "0")
+		r.acquireLater(t.Context(), "x")
+		eventually(t, "17 reads of the record and the hint", func() bool { return r.keysRead() >= 2*17 })
+		r.deleteRecord("x")
+		_, err := r.Acquire(within(t, 200*time.Millisecond), "x")
+		return errors.Join(err, r.Close())
+	})
+}
+
 func TestWaiterWhoseHintIsRefusedStillGetsTheLock(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})

@@ -22,6 +22,7 @@ type Queues struct {
 	contended   string // the queue whose head most recently got its lock after waiting for others
 	contendedAt time.Time
 	line        line
+	roundTrip   time.Duration // of that head's latest request
 }
 
 // A Queue is the callers that want all of some keys, or any one of them.
@@ -39,6 +40,7 @@ type Queue struct {
 	latest    error         // the latest outcome, or nil if nothing is known
 	askedAt   time.Time     // when the oldest request since that outcome was sent; zero if there is none
 	roundTrip time.Duration // of the latest request that was answered
+	wakesAt   time.Time     // when the head ends its latest pause
 }
 
 // Join adds a caller to the queue for these keys, which are sorted, and reports whether others are before it. The caller
@@ -87,8 +89,30 @@ func (q *Queue) Lead(ctx context.Context) bool {
 	}
 }
 
-// Yield makes the next caller the head.
-func (q *Queue) Yield() { <-q.head }
+// Yield makes the next caller the head. After a grant, what the heads had seen is out of date.
+func (q *Queue) Yield(granted bool) {
+	if granted {
+		clear(q.names)
+	}
+	q.Pausing(0)
+	<-q.head
+}
+
+// Pausing notes that the head will not learn of a release for this long.
+func (q *Queue) Pausing(d time.Duration) {
+	q.all.mu.Lock()
+	defer q.all.mu.Unlock()
+	q.wakesAt = time.Now().Add(d)
+}
+
+// LastCall returns when a caller behind the head must leave the queue, if it is to ask etcd itself before its deadline. asleep
+// is true if the head is pausing, and will wake too late to find the name free for that caller.
+func (q *Queue) LastCall(deadline time.Time) (at time.Time, asleep bool) {
+	q.all.mu.Lock()
+	defer q.all.mu.Unlock()
+	at = lastCall(deadline, q.roundTrip)
+	return at, q.wakesAt.After(time.Now()) && q.wakesAt.After(at.Add(LastCall/2))
+}
 
 // Asking notes that the head sends a request. A request that its caller gave up on still counts as unanswered, so that
 // heads with short contexts cannot hide an outage.
@@ -119,7 +143,7 @@ func (q *Queue) NewWait(began, deadline time.Time, behind bool, seen int64) *Wai
 	defer q.all.mu.Unlock()
 	w := &Wait{Began: began, Deadline: deadline, queue: q}
 	if q.all.contended == q.id && time.Since(q.all.contendedAt) <= lineLasts {
-		w.expected = q.all.line
+		w.expected, w.roundTrip, q.roundTrip = q.all.line, q.all.roundTrip, max(q.roundTrip, q.all.roundTrip)
 	}
 	if behind && q.first != 0 || w.expected.time > 0 { // Its first request is delayed, so use an earlier revision.
 		w.revision = max(seen, q.first)
@@ -137,7 +161,7 @@ func (w *Wait) Granted() {
 	q.all.mu.Lock()
 	defer q.all.mu.Unlock()
 	if stood.time > 0 || q.all.contended == q.id {
-		q.all.contended, q.all.contendedAt, q.all.line = q.id, time.Now(), stood
+		q.all.contended, q.all.contendedAt, q.all.line, q.all.roundTrip = q.id, time.Now(), stood, w.roundTrip
 	}
 }
 

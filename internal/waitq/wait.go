@@ -46,10 +46,11 @@ type Wait struct {
 	Deadline time.Time // zero if there is none
 
 	queue     *Queue
-	revision  int64  // etcd's revision when the wait began; if 0, the first revision that the wait sees is used
-	ticket    string // "" until the wait has seen a revision
-	newest    int64  // the latest revision seen
-	due       int64  // the revision at which its turn is expected, going by the latest runner-up before it; 0 if unknown
+	revision  int64     // etcd's revision when the wait began; if 0, the first revision that the wait sees is used
+	ticket    string    // "" until the wait has seen a revision
+	newest    int64     // the latest revision seen
+	due       int64     // the revision at which its turn is expected, going by the latest runner-up before it; 0 if unknown
+	dueAt     time.Time // when due was last worked out
 	stood     line
 	expected  line // the line of the Client's last wait for these names, if that wait has only just ended
 	roundTrip time.Duration
@@ -101,9 +102,9 @@ func (w *Wait) See(keys []string, records, hints []*mvccpb.KeyValue, revision in
 			w.changedAt, w.busy = now, w.busy || n.token != next.token && !n.seenAt.IsZero()
 		}
 		if served, err := strconv.ParseInt(next.ticket[:min(16, len(next.ticket))], 16, 64); err == nil && w.follows(&next) {
-			w.due, w.stood = revision+w.revision-served, line{now.Sub(w.Began), revision - w.revision}
-		} else if n.token == next.token && !n.seenAt.IsZero() { // No earlier waiter is left: it would have the hint.
-			w.due = 0
+			w.due, w.dueAt, w.stood = revision+w.revision-served, now, line{now.Sub(w.Began), revision - w.revision}
+		} else if n.token == next.token && !n.seenAt.IsZero() || now.Sub(w.dueAt) >= staleAfter {
+			w.due = 0 // The earlier waiters have gone, or one of them would have been seen with the hint by now.
 		}
 		if next.token != 0 || next.hint != 0 {
 			w.stood.time = max(w.stood.time, 1)
@@ -127,7 +128,7 @@ func (w *Wait) begin(now time.Time, revision int64) {
 	if w.revision == 0 {
 		w.revision = revision
 	}
-	w.due = w.revision + w.expected.revisions
+	w.due, w.dueAt = w.revision+w.expected.revisions, now
 	w.ticket = fmt.Sprintf("%016x %016x %08x.", w.revision, uint64(w.Began.UnixNano()), rand.Uint32())
 	w.polls = task.Backoff(fastestPoll, slowestPoll)
 	w.polls.Multiplier = 1.4 // Grow slowly, so that some waiter polls in time to take the hint even when holds are short.
@@ -151,9 +152,13 @@ func (w *Wait) owns(n *name) bool    { return n != nil && n.hint != 0 && n.ticke
 func (w *Wait) follows(n *name) bool { return n != nil && n.hint != 0 && n.ticket < w.ticket }
 
 // lastCall is when a call with a deadline must ask as TryAcquire does, to be answered in time.
-func (w *Wait) lastCall() time.Time { return w.Deadline.Add(-LastCall - 4*w.roundTrip) }
+func lastCall(deadline time.Time, roundTrip time.Duration) time.Time {
+	return deadline.Add(-LastCall - 4*roundTrip)
+}
 
-func (w *Wait) hurried() bool { return !w.Deadline.IsZero() && !time.Now().Before(w.lastCall()) }
+func (w *Wait) hurried() bool {
+	return !w.Deadline.IsZero() && !time.Now().Before(lastCall(w.Deadline, w.roundTrip))
+}
 
 // Contended reports whether other Clients are most likely waiting too, so that a grant request would be refused.
 func (w *Wait) Contended() bool { return w.expected.time > 0 }
@@ -168,7 +173,7 @@ func (w *Wait) beforeLastCall(pause time.Duration) time.Duration {
 	if w.Deadline.IsZero() {
 		return pause
 	}
-	return min(pause, time.Until(w.lastCall()))
+	return min(pause, time.Until(lastCall(w.Deadline, w.roundTrip)))
 }
 
 // ahead is the time until the call's turn, as a multiple of its wait so far and the expected one together. It assumes
@@ -281,7 +286,8 @@ func (w *Wait) Pause(watching bool, queues int) time.Duration {
 	if poll := min(w.poll*max(w.roundTrip/fastestPoll, 1), task.Jitter(slowestPoll)); poll > pause && (!watching || w.Yielding()) {
 		pause, w.poll = poll, w.polls.NextBackOff()
 	}
-	if watching && !w.Yielding() { // These reads only find out whether it is still the runner-up, and grow ever rarer.
+	pause = max(pause, min(now.Sub(w.changedAt)/4, task.Jitter(slowestPoll))) // In a line that stands still, no turn is near.
+	if watching && !w.Yielding() {                                            // These reads only find out whether it is still the runner-up, and grow ever rarer.
 		pause = max(time.Second, now.Sub(w.changedAt))
 	}
 	pause = max(pause, task.Jitter(time.Duration(queues)*pollCost))

@@ -147,7 +147,7 @@ func TestClientThatStoodInLineWaitsBeforeItAsksAgainUntilItMeetsNobody(t *testin
 			w := q.NewWait(time.Now(), time.Time{}, false, 1000)
 			firstPause = w.FirstPause()
 			time.Sleep(waited)
-			w.See(a, kvs{record}, kvs{hint}, 1100, 0)
+			w.See(a, kvs{record}, kvs{hint}, 1100, 5*time.Millisecond)
 			w.Granted()
 			return firstPause
 		}
@@ -162,8 +162,38 @@ func TestClientThatStoodInLineWaitsBeforeItAsksAgainUntilItMeetsNobody(t *testin
 		}
 		next(held, earlier, time.Minute)
 		q, _ := queues.Join(a, false)
-		if pause := q.NewWait(time.Now(), time.Now().Add(150*ms), false, 1000).FirstPause(); pause != 50*ms {
-			t.Errorf("150 ms before its deadline a call pauses for %v", pause)
+		if pause := q.NewWait(time.Now(), time.Now().Add(150*ms), false, 1000).FirstPause(); pause != 30*ms {
+			t.Errorf("150 ms before its deadline, a call that is 5 ms from etcd pauses for %v", pause)
+		}
+	})
+}
+
+// Holds are shorter than its pauses, so it never sees one holder twice, and later waiters take the hint again and again.
+func TestWaiterTakesTheHintOnceItNoLongerSeesEarlierWaiters(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
+		old, w := hint(refusedAt(10, a)), refusedAt(10_000, a)
+		w.See(a, kvs{held}, kvs{old}, 10_000, 0)
+		began := time.Now()
+		for revision := int64(10_001); w.Claims(true) == nil && time.Since(began) < time.Minute; revision++ {
+			time.Sleep(w.Pause(false, 1))
+			w.See(a, kvs{{ModRevision: revision}}, kvs{hint(refusedAt(revision, a))}, revision, 0)
+		}
+		if time.Since(began) > 1400*time.Millisecond {
+			t.Errorf("it took no hint for %v", time.Since(began))
+		}
+	})
+}
+
+func TestWaiterWhoseTurnSeemsNearBacksOffWhileNothingChanges(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
+		ahead, w := hint(refusedAt(8, a)), refusedAt(10, a)
+		reads := 0
+		for began := time.Now(); time.Since(began) < 10*time.Second; reads++ { // Other users write every 10 ms.
+			w.See(a, kvs{held}, kvs{ahead}, 10+int64(time.Since(began)/(10*time.Millisecond)), 0)
+			time.Sleep(w.Pause(false, 1))
+		}
+		if reads > 70 {
+			t.Errorf("it read %d times in 10 s", reads)
 		}
 	})
 }
@@ -200,7 +230,7 @@ func TestQueueServesItsCallersInOrderAndThenGoes(t *testing.T) {
 				if q.Lead(context.Background()) {
 					served = append(served, i)
 					time.Sleep(time.Second)
-					q.Yield()
+					q.Yield(true)
 				}
 			}()
 			synctest.Wait()
