@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock/internal/hedge"
 	"github.com/etcdlock/etcdlock/internal/lease"
@@ -230,7 +231,7 @@ func (c *Client) grant(ctx context.Context, req *acquireRequest, t target, began
 	floor := c.store.Cluster.Revision()
 
 	// 2. If every record is absent, put the records and notes. Otherwise read what is there.
-	txn := &store.Change{Put: l.entries}
+	txn := &store.Change{If: make([]clientv3.Cmp, 0, len(t.keys)), Put: l.entries}
 	if req.wait == nil || req.revision != 0 { // A waiter's first try is seldom refused, and is quicker without the reads.
 		txn.Else = t.keys
 	}

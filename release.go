@@ -41,11 +41,7 @@ func (l *Lock) Release(ctx context.Context) error {
 	if ctx.Err() != nil { // Checked after l.end, which ends ctx if it is the lock's own context.
 		ctx = context.WithoutCancel(ctx)
 	}
-	// A batch calls ctx.Err under its own mutex. If ctx is the work context of another lock, Err may take that Lock's
-	// mutex, so the batch gets a plain child of ctx.
-	bound, cancel := context.WithCancel(ctx)
-	defer cancel()
-	return l.releaseEnded(bound)
+	return l.releaseEnded(ctx)
 }
 
 // releaseAfterWork is Release for Do, which must return soon after ctx has ended. The exception is a release during a

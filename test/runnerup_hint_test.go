@@ -106,7 +106,7 @@ func TestCallWithAShortLimitTakesANameThatWasFreedWhileTheCallerBeforeItSlept(t 
 		r.put(r.key("x"), "rival")
 		r.put(r.hintKey("x"), "0")
 		r.acquireLater(t.Context(), "x")
-		eventually(t, "17 reads of the record and the hint", func() bool { return r.keysRead() >= 2*17 })
+		eventually(t, "14 reads of the record and the hint", func() bool { return r.keysRead() >= 2*14 })
 		r.deleteRecord("x")
 		_, err := r.Acquire(within(t, 200*time.Millisecond), "x")
 		return errors.Join(err, r.Close())

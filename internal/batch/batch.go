@@ -55,6 +55,7 @@ type Batcher[Q, A any] struct {
 type call[Q, A any] struct {
 	batcher  *Batcher[Q, A]
 	ctx      context.Context
+	ended    <-chan struct{} // ctx.Done, asked for once, since a context's methods may take mutexes of their own
 	began    time.Time
 	requests []request[Q, A]
 	done     chan struct{} // closed when all are settled
@@ -77,7 +78,7 @@ type request[Q, A any] struct {
 }
 
 func (b *Batcher[Q, A]) newCall(ctx context.Context, began time.Time, queries []Q) *call[Q, A] {
-	c := &call[Q, A]{batcher: b, ctx: ctx, began: began, unsettled: len(queries), done: make(chan struct{})}
+	c := &call[Q, A]{batcher: b, ctx: ctx, ended: ctx.Done(), began: began, unsettled: len(queries), done: make(chan struct{})}
 	c.requests = make([]request[Q, A], len(queries))
 	for i, query := range queries {
 		c.requests[i] = request[Q, A]{call: c, query: query, err: hedge.ErrNoAnswer}
@@ -140,7 +141,7 @@ func (c *call[Q, A]) await() {
 		select {
 		case <-c.done:
 			return
-		case <-c.ctx.Done():
+		case <-c.ended:
 			return
 		case <-time.After(left):
 		}
@@ -159,7 +160,14 @@ func (c *call[Q, A]) leave() {
 	}
 }
 
-func (r *request[Q, A]) wanted() bool { return !r.settled && !r.call.left && r.call.ctx.Err() == nil }
+func (r *request[Q, A]) wanted() bool {
+	select {
+	case <-r.call.ended:
+		return false
+	default:
+		return !r.settled && !r.call.left
+	}
+}
 
 // The caller of each of the following holds b.mu.
 
