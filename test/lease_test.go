@@ -68,7 +68,7 @@ func TestBurstOfLocksUnderARoleTakesALeaseForEach250Keys(t *testing.T) {
 	noError(t, errors.Join(together(len(locks), func(i int) error { return locks[i].Release(t.Context()) })...))
 	r.lockMany(10)
 	noError(t, r.Close())
-	equal(t, "the leases made", r.leasesMade(), 3)
+	equal(t, "the leases made", r.leasesMade(), 5)
 	equal(t, "the revocations", r.sent("LeaseRevoke"), 0)
 }
 

@@ -91,6 +91,9 @@ func TestStandbyCostsAQuietEtcdNoRaftEntryAfterALostQuorum(t *testing.T) {
 	r.put(r.key("x"), "rival")
 	result := r.acquireLater(within(t, 4*soon), "x")
 	r.awaitWatch()
+	r.awaitRunnerUp("x")
+	read := r.keysRead()
+	eventually(t, "a read, which follows the answer about the hint", func() bool { return r.keysRead() > read })
 	streams := r.sent("Watch")
 	cluster.StopMember(1)
 	eventually(t, "the watch to fail", func() bool { return r.sent("Watch") > streams })
@@ -119,6 +122,9 @@ func TestWaitingFor32NamesCostsAQuietEtcdNoRaftEntry(t *testing.T) {
 		r.acquireLater(t.Context(), name)
 	}
 	eventually(t, "every watch", func() bool { return r.sent("watching") > len(names) })
+	for _, name := range names {
+		r.awaitRunnerUp(name)
+	}
 	index := r.raftIndex()
 	atMost(t, "the keys read a second", perSecond(r.keysRead), 4*float64(len(names)))
 	equal(t, "the raft entries", r.raftIndex()-index, 0)

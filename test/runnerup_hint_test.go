@@ -192,8 +192,7 @@ func TestSweepRemovesAStrayHintAndKeepsALiveOne(t *testing.T) {
 	r := newRig(t, etcdlock.Config{TTL: longTTL, RenewEvery: 100 * time.Millisecond})
 	r.put(r.key("x"), "rival")
 	r.acquireLater(t.Context(), "x")
-	r.awaitWatch()
-	live := r.hintOf("x")
+	live := r.awaitRunnerUp("x")
 	for range 2 { // The second shows that the whole of the first sweep is over.
 		r.put(r.hintKey("stray"), "0", clientv3.WithLease(clientv3.LeaseID(live.Lease)))
 		eventually(t, "the stray hint to go", func() bool { return r.hintOf("stray") == nil })

@@ -49,8 +49,7 @@ func TestWaiterAsksAgainWithReadsWhichCostNoRaftEntry(t *testing.T) {
 		r.put(r.key("y"), "rival")
 		later(func() error { return take(t.Context(), r.Client, noWork) })
 		r.awaitWatch()
-		entries := r.raftEntries()
-		for range 5 {
+		changeHolder := func() {
 			token := etcdlock.Token(r.put(r.key("x"), "rival"))
 			eventually(t, "a refusal by the new holder", func() bool {
 				return slices.ContainsFunc(r.reported(etcdlock.EventRefused), func(e etcdlock.Event) bool {
@@ -58,8 +57,13 @@ func TestWaiterAsksAgainWithReadsWhichCostNoRaftEntry(t *testing.T) {
 				})
 			})
 		}
+		changeHolder() // The waiter has taken its hints by the time that it looks again.
+		entries := r.raftEntries()
+		for range 5 {
+			changeHolder()
+		}
 		equal(t, "the raft entries since", r.raftEntries()-entries, 0)
-		equal(t, "the refusals reported", len(r.reported(etcdlock.EventRefused)), 6)
+		equal(t, "the refusals reported", len(r.reported(etcdlock.EventRefused)), 7)
 	})
 }
 
