@@ -132,7 +132,7 @@ func TestWaitingFor32NamesCostsAQuietEtcdNoRaftEntry(t *testing.T) {
 
 // A Client that polled would read a thousand keys a second, or more.
 func TestClientsThatWaitForAFullDoAnyReadOnlyWhatChanges(t *testing.T) {
-	const clients = 10
+	const clients = 50
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	names := numbered("", 1000)
 	r.fill(names)
@@ -140,13 +140,14 @@ func TestClientsThatWaitForAFullDoAnyReadOnlyWhatChanges(t *testing.T) {
 	var granted atomic.Int32
 	for i := range clients {
 		c := r.sibling()
-		later(func() error {
+		result := later(func() error {
 			return c.DoAny(t.Context(), names, func(ctx context.Context, _ etcdlock.Grant) error {
 				granted.Add(1)
 				<-ctx.Done()
 				return nil
 			})
 		})
+		t.Cleanup(func() { _ = result() }) // A release that began after Close would outlast the test.
 		eventually(t, "it to watch", func() bool { return r.sent("Watch") > i && r.sent("watching") >= 2*(i+1) })
 	}
 	mostly(t, func() error { return limited(t, "the keys read a second", perSecond(r.keysRead), 100) })
