@@ -110,7 +110,7 @@ func (q *Queue) Pausing(d time.Duration) {
 func (q *Queue) LastCall(deadline time.Time) (at time.Time, asleep bool) {
 	q.all.mu.Lock()
 	defer q.all.mu.Unlock()
-	at = lastCall(deadline, q.roundTrip)
+	at = lastCall(deadline, min(q.roundTrip, 200*time.Millisecond)) // One stalled request must not cut a long wait short.
 	return at, q.wakesAt.After(time.Now()) && q.wakesAt.After(at.Add(LastCall/2))
 }
 

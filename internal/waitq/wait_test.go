@@ -241,6 +241,20 @@ func TestQueueServesItsCallersInOrderAndThenGoes(t *testing.T) {
 	})
 }
 
+func TestCallerBehindTheHeadLeavesAtMostASecondEarlyAndOnlyIfTheHeadWakesTooLate(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
+		q, _ := new(waitq.Queues).Join(a, false)
+		deadline := time.Now().Add(time.Second)
+		q.Answered(nil, 1, 5*time.Second)
+		for pause, want := range map[time.Duration]bool{0: false, 120 * time.Millisecond: false, 400 * time.Millisecond: true} {
+			q.Pausing(pause)
+			if at, asleep := q.LastCall(deadline); deadline.Sub(at) != 900*time.Millisecond || asleep != want {
+				t.Errorf("in a pause of %v it leaves %v early: %v", pause, deadline.Sub(at), asleep)
+			}
+		}
+	})
+}
+
 func TestRequestsThatCallersGaveUpOnStillShowAnOutage(t *testing.T) {
 	faketime.Test(t, func(t *testing.T) {
 		q, _ := new(waitq.Queues).Join(a, false)
