@@ -2,6 +2,7 @@ package check
 
 import (
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/etcdlock/etcdlock"
@@ -76,14 +77,17 @@ func checkTurns(f *facts, r *Report) {
 }
 
 // keptItsPlace reports whether nothing had happened by a time that may cost a waiter its hints: trouble, the end of its
-// worker's lease, or for a DoAll one name that stood free while it waited for another.
+// worker's lease, or one of its names standing free, either while its watch was silent or while it waited for another name.
 func (f *facts) keptItsPlace(c *call, by history.Time) bool {
 	if f.troubled(c.Process, c.At, by) || slices.ContainsFunc(f.byKind[history.LeaseEnd], func(e history.Event) bool {
 		return f.made(e.Lease).Process == c.Process && f.endedEarly(e.Lease, window{c.At, by})
 	}) {
 		return false
 	}
-	return c.Op != history.OpDoAll || !slices.ContainsFunc(c.Names, func(name string) bool {
+	silent := slices.ContainsFunc(f.byKind[history.Fault], func(e history.Event) bool {
+		return strings.HasPrefix(e.Detail, "silence-watches "+c.Process+" ") && e.Start <= by && e.At >= c.At
+	})
+	return c.Op != history.OpDoAll && !silent || !slices.ContainsFunc(c.Names, func(name string) bool {
 		var free time.Duration
 		for _, w := range f.freeSpans(name) {
 			free += max(0, min(w.to, by).Sub(max(w.from, c.At)))

@@ -51,6 +51,12 @@ func TestWaitersHaveTheirTurn(t *testing.T) {
 			s.add(3500, history.Event{Kind: history.LeaseEnd, Lease: 99})
 			overtake(s, 3000, acquire)
 		}},
+		"passed on a free name": {broken: true, then: func(s *story) { s.serve(3000, 5900, second, acquire); s.serve(200, 6010, third, acquire) }},
+		"passed on a free name, with a silent watch": {then: func(s *story) {
+			s.serve(3000, 5900, second, acquire)
+			s.serve(200, 6010, third, acquire)
+			s.add(7000, history.Event{Kind: history.Fault, Start: ms(100), Detail: "silence-watches  to [0]"}) // Its worker has no name.
+		}},
 		"refused for a hint alone": {broken: true, then: func(s *story) {
 			s.callWith(5100, 5200, acquire, history.Event{Outcome: history.Held})
 		}},
