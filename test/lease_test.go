@@ -184,6 +184,19 @@ func TestRareCallerIsOneRoundTripAndEndsNoLease(t *testing.T) {
 	equal(t, "the lease", r.leaseOf("x"), lease)
 }
 
+// Counted from the first attempt, the lease would be over as soon as it was made, and etcd would have to end it for nothing.
+func TestLeaseThatIsMadeOnlyAfterATTLOfFailuresIsUsed(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: 2 * time.Second})
+	began := time.Now()
+	r.fail(func(message any) bool {
+		_, grant := message.(*pb.LeaseGrantRequest)
+		return grant && time.Since(began) < 2*time.Second
+	}, rpctypes.ErrGRPCNoLeader)
+	r.lock("x")
+	equal(t, "the leases made", r.leasesMade(), 1)
+}
+
 func TestHedgedLeaseGrantMakesOneLease(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})

@@ -154,10 +154,11 @@ func (s *stub) read(keys []string) (reads []store.Read) {
 	return reads
 }
 
-func (s *stub) GrantLease(_ context.Context, ttl time.Duration) (id clientv3.LeaseID, _ time.Duration, _ error) {
-	now := s.note(func() { s.grants++; id = clientv3.LeaseID(s.grants) })
+func (s *stub) GrantLease(_ context.Context, ttl time.Duration) (store.Granted, error) {
+	granted := store.Granted{TTL: ttl, Sent: time.Now()}
+	now := s.note(func() { s.grants++; granted.ID = clientv3.LeaseID(s.grants) })
 	time.Sleep(now.grantAfter)
-	return id, ttl, now.grantErr
+	return granted, now.grantErr
 }
 
 func (s *stub) Lease(context.Context, clientv3.LeaseID, bool) (store.LeaseState, error) {

@@ -59,11 +59,11 @@ func (l *lease) renewEvery() time.Duration { return min(l.manager.cfg.RenewEvery
 func (l *lease) run() {
 	m := l.manager
 	term := Begin()
-	id, ttl, err := m.cfg.Store.GrantLease(l.ctx, l.ttl)
-	term.TTL = ttl
+	granted, err := m.cfg.Store.GrantLease(l.ctx, l.ttl)
+	term.From, term.TTL = granted.Sent, granted.TTL
 	m.mu.Lock()
 	if l.term.Store(&term); err == nil && l.ctx.Err() == nil {
-		l.id, l.extendedAt = id, time.Now()
+		l.id, l.extendedAt = granted.ID, time.Now()
 		l.ticker = time.AfterFunc(untilTick(&term), l.tick)
 	} else {
 		l.stop(cmp.Or(err, ErrAgain))

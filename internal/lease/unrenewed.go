@@ -51,7 +51,8 @@ func (m *Manager) Lapsing(ctx context.Context, until time.Time) (clientv3.LeaseI
 	}
 	if isNew {
 		m.cfg.Tasks.Go(func() { // The lease is shared, so making it must not fail because this caller leaves.
-			if l.id, _, l.err = m.cfg.Store.GrantLease(context.WithoutCancel(ctx), ttl); l.err != nil {
+			granted, err := m.cfg.Store.GrantLease(context.WithoutCancel(ctx), ttl)
+			if l.id, l.err = granted.ID, err; err != nil {
 				forget()
 			}
 			close(l.made)
@@ -80,8 +81,8 @@ func (m *Manager) ForDetach(ctx context.Context, ttl time.Duration) (*Detached, 
 		return d, nil
 	}
 	d := &Detached{Term: Begin(), ttl: ttl}
-	var err error
-	d.ID, d.Term.TTL, err = m.cfg.Store.GrantLease(ctx, ttl)
+	granted, err := m.cfg.Store.GrantLease(ctx, ttl)
+	d.ID, d.Term.From, d.Term.TTL = granted.ID, granted.Sent, granted.TTL
 	return d, err
 }
 

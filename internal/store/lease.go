@@ -28,27 +28,35 @@ func newLeaseID() clientv3.LeaseID { return clientv3.LeaseID(1 + rand.Int64N(mat
 
 func seconds(n int64) time.Duration { return time.Duration(max(n, 0)) * time.Second }
 
-// GrantLease makes a lease, and returns its TTL, which etcd may have raised. The ID is chosen here, since each hedged
-// attempt would otherwise make a lease of its own. The etcd client's Grant takes no ID, so GrantLease calls gRPC directly.
-func (s *Store) GrantLease(ctx context.Context, ttl time.Duration) (clientv3.LeaseID, time.Duration, error) {
+// Granted is a lease that has been made.
+type Granted struct {
+	ID   clientv3.LeaseID
+	TTL  time.Duration // etcd may have raised it
+	Sent time.Time     // etcd made the lease no earlier
+}
+
+// GrantLease makes a lease. The ID is chosen here, since each hedged attempt would otherwise make a lease of its own. The
+// etcd client's Grant takes no ID, so GrantLease calls gRPC directly.
+func (s *Store) GrantLease(ctx context.Context, ttl time.Duration) (Granted, error) {
 	s.Cluster.commit()
 	var next atomic.Int64
 	next.Store(int64(newLeaseID()))
-	made, err := hedge.Do(ctx, s.Hedger, time.Now(), func(ctx context.Context) (*pb.LeaseGrantResponse, error) {
-		req := &pb.LeaseGrantRequest{ID: next.Load(), TTL: int64(ttl / time.Second)}
-		resp, err := pb.NewLeaseClient(s.etcd.ActiveConnection()).LeaseGrant(ctx, req, grpc.WaitForReady(true))
-		if err = rpctypes.Error(err); errors.Is(err, rpctypes.ErrLeaseExist) { // Another attempt made it.
-			return &pb.LeaseGrantResponse{ID: req.ID, TTL: req.TTL}, nil
+	began := time.Now()
+	return hedge.Do(ctx, s.Hedger, began, func(ctx context.Context) (Granted, error) {
+		id, sent := next.Load(), time.Now()
+		resp, err := pb.NewLeaseClient(s.etcd.ActiveConnection()).LeaseGrant(ctx,
+			&pb.LeaseGrantRequest{ID: id, TTL: int64(ttl / time.Second)}, grpc.WaitForReady(true))
+		if err = rpctypes.Error(err); errors.Is(err, rpctypes.ErrLeaseExist) { // Another attempt made it, perhaps the first.
+			return Granted{clientv3.LeaseID(id), ttl, began}, nil
 		} else if err != nil {
-			return nil, err
+			return Granted{}, err
 		}
 		if err = s.Cluster.Check(resp.Header); err != nil { // A stray cluster would now say that this ID exists.
 			next.Store(int64(newLeaseID()))
-			return nil, err
+			return Granted{}, err
 		}
-		return resp, nil
+		return Granted{clientv3.LeaseID(id), seconds(resp.TTL), sent}, nil
 	})
-	return clientv3.LeaseID(made.GetID()), seconds(made.GetTTL()), err
 }
 
 // Lease looks a lease up, with its keys or without. A follower busy-loops on this request while its leader is dead, so

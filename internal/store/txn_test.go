@@ -103,10 +103,11 @@ func TestRequestsOnEtcd(t *testing.T) {
 	})
 
 	run("a lease shows its keys, and one that is unknown has no TTL", 0, plain, func(t *testing.T, s *Store) {
-		made, ttl, err := s.GrantLease(t.Context(), time.Hour)
-		if ttl != time.Hour || err != nil {
-			t.Fatalf("got %v: %v", ttl, err)
+		granted, err := s.GrantLease(t.Context(), time.Hour)
+		if granted.TTL != time.Hour || err != nil {
+			t.Fatalf("got %v: %v", granted, err)
 		}
+		made := granted.ID
 		ch := take("", "leased")
 		ch.Lease = made
 		send(t, s, ch)
@@ -141,7 +142,7 @@ func TestRequestsOnEtcd(t *testing.T) {
 		_, _, errs["Write"] = s.Write(t.Context(), time.Now(), take("", "stray"))
 		_, errs["Read"] = s.Read(t.Context(), "stray")
 		_, _, errs["Page"] = s.Page(t.Context(), "stray", "straz")
-		_, _, errs["GrantLease"] = s.GrantLease(t.Context(), time.Hour)
+		_, errs["GrantLease"] = s.GrantLease(t.Context(), time.Hour)
 		_, errs["Lease"] = s.Lease(t.Context(), 99, false)
 		_, errs["KeepAlive"] = s.KeepAlive(t.Context(), 99)
 		ctx, cancel := context.WithCancel(t.Context())
