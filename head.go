@@ -111,7 +111,7 @@ func (h *head) awaitChance(ctx context.Context) (readFirst bool, changed []int) 
 	watching := req.anyOne || req.wait.Hints() == len(req.names)
 	h.watch(watching)
 
-	pause := req.wait.Pause(watching, c.queues.Len())
+	pause := req.wait.Pause(watching)
 	var poll <-chan time.Time
 	if !req.anyOne || req.wait.Yielding() {
 		poll = time.After(pause)

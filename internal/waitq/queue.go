@@ -53,7 +53,7 @@ func (qs *Queues) Join(keys []string, anyOne bool) (q *Queue, behind bool) {
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
 	if q = qs.queues[id]; q == nil {
-		q = &Queue{all: qs, id: id, head: make(chan struct{}, 1)}
+		q = &Queue{all: qs, id: id, head: make(chan struct{}, 1), names: map[string]*name{}}
 		if qs.queues == nil {
 			qs.queues = map[string]*Queue{}
 		}

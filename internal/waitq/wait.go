@@ -139,9 +139,6 @@ func (w *Wait) begin(now time.Time, revision int64) {
 }
 
 func (w *Wait) name(key string) *name {
-	if w.queue.names == nil {
-		w.queue.names = map[string]*name{}
-	}
 	if w.queue.names[key] == nil {
 		w.queue.names[key] = &name{}
 	}
@@ -156,9 +153,14 @@ func lastCall(deadline time.Time, roundTrip time.Duration) time.Time {
 	return deadline.Add(-LastCall - 4*roundTrip)
 }
 
-func (w *Wait) hurried() bool {
-	return !w.Deadline.IsZero() && !time.Now().Before(lastCall(w.Deadline, w.roundTrip))
+func (w *Wait) untilLastCall() time.Duration {
+	if w.Deadline.IsZero() {
+		return math.MaxInt64
+	}
+	return time.Until(lastCall(w.Deadline, w.roundTrip))
 }
+
+func (w *Wait) hurried() bool { return w.untilLastCall() <= 0 }
 
 // Contended reports whether other Clients are most likely waiting too, so that a grant request would be refused.
 func (w *Wait) Contended() bool { return w.expected.time > 0 }
@@ -166,14 +168,7 @@ func (w *Wait) Contended() bool { return w.expected.time > 0 }
 // FirstPause is how long the call waits before it asks at all. A Client that has just had its turn after standing in line
 // would otherwise be the first to ask again, and would hold up the runner-up.
 func (w *Wait) FirstPause() time.Duration {
-	return w.beforeLastCall(min(w.expected.time/5*4-time.Since(w.Began), slowestPoll))
-}
-
-func (w *Wait) beforeLastCall(pause time.Duration) time.Duration {
-	if w.Deadline.IsZero() {
-		return pause
-	}
-	return min(pause, time.Until(lastCall(w.Deadline, w.roundTrip)))
+	return min(w.expected.time/5*4-time.Since(w.Began), slowestPoll, w.untilLastCall())
 }
 
 // ahead is the time until the call's turn, as a multiple of its wait so far and the expected one together. It assumes
@@ -274,23 +269,22 @@ func (w *Wait) Yielding() bool {
 	return false
 }
 
-// Pause returns how long to wait before reading again, given whether the call is watching its names, and how many
-// queues its Client has.
+// Pause returns how long to wait before reading again, given whether the call is watching its names.
 //
 // A call that is not watching sleeps for four fifths of the estimated time until its turn. The estimate is rough, so no
 // sleep is longer than the call has waited, or expects to wait. When its turn seems near and does not come, as in a
 // crowd that began together, the call backs off, and does so faster if etcd is slow.
-func (w *Wait) Pause(watching bool, queues int) time.Duration {
+func (w *Wait) Pause(watching bool) time.Duration {
 	now := time.Now()
 	pause := min(time.Duration(min(w.ahead()*4/5, 1)*float64(now.Sub(w.Began)+w.expected.time)), slowestPoll)
 	if poll := min(w.poll*max(w.roundTrip/fastestPoll, 1), task.Jitter(slowestPoll)); poll > pause && (!watching || w.Yielding()) {
 		pause, w.poll = poll, w.polls.NextBackOff()
 	}
 	pause = max(pause, min(now.Sub(w.changedAt)/4, task.Jitter(slowestPoll))) // In a line that stands still, no turn is near.
-	if watching && !w.Yielding() {                                            // These reads only find out whether it is still the runner-up, and grow ever rarer.
-		pause = max(time.Second, now.Sub(w.changedAt))
+	if watching && !w.Yielding() {
+		pause = max(time.Second, now.Sub(w.changedAt)) // These reads only check that it is still the runner-up, and grow ever rarer.
 	}
-	pause = max(pause, task.Jitter(time.Duration(queues)*pollCost))
+	pause = max(pause, task.Jitter(time.Duration(w.queue.all.Len())*pollCost))
 	for _, n := range w.queue.names {
 		if w.follows(n) && n.token == 0 && n.free < staleAfter {
 			pause = min(pause, staleAfter-n.free)
@@ -299,5 +293,5 @@ func (w *Wait) Pause(watching bool, queues int) time.Duration {
 	if w.hurried() {
 		return pause
 	}
-	return w.beforeLastCall(pause)
+	return min(pause, w.untilLastCall())
 }

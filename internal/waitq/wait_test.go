@@ -62,7 +62,7 @@ func TestRunnerUpThatLeavesANameFreeIsPassedAfterLessThanASecond(t *testing.T) {
 		time.Sleep(time.Minute) // The time that the name was held does not count.
 		freed := time.Now()
 		for w.See(a, kvs{nil}, kvs{dead}, 21, 0); w.GivesWay(a); w.See(a, kvs{nil}, kvs{dead}, 21, 0) {
-			time.Sleep(w.Pause(false, 1))
+			time.Sleep(w.Pause(false))
 		}
 		var grant store.Change
 		if w.Constrain(&grant, a); time.Since(freed) != 800*time.Millisecond || !slices.Equal(grant.Delete, a) {
@@ -79,7 +79,7 @@ func TestNextHeadDoesNotWaitOutTheSameStaleHintAgain(t *testing.T) {
 		time.Sleep(700 * time.Millisecond)
 		w := q.NewWait(freed, time.Time{}, true, 21)
 		for w.See(a, kvs{nil}, kvs{dead}, 21, 0); w.GivesWay(a); w.See(a, kvs{nil}, kvs{dead}, 21, 0) {
-			time.Sleep(w.Pause(false, 1))
+			time.Sleep(w.Pause(false))
 		}
 		if time.Since(freed) != 800*time.Millisecond {
 			t.Errorf("the name was free for %v", time.Since(freed))
@@ -92,7 +92,7 @@ func TestCallStopsGivingWayBeforeItsDeadline(t *testing.T) {
 		ahead, w := hint(refusedAt(10, a)), refusedAt(20, a)
 		w.Deadline = time.Now().Add(500 * time.Millisecond)
 		for w.See(a, kvs{nil}, kvs{ahead}, 21, 10*time.Millisecond); w.GivesWay(a); {
-			time.Sleep(w.Pause(false, 1))
+			time.Sleep(w.Pause(false))
 		}
 		var grant store.Change
 		if w.Constrain(&grant, a); time.Until(w.Deadline) != 140*time.Millisecond || grant.If != nil {
@@ -127,12 +127,12 @@ func TestWaiterSleepsForMostOfTheTimeUntilItsTurn(t *testing.T) {
 		ahead, w := hint(refusedAt(800, a)), refusedAt(1000, a)
 		time.Sleep(100 * time.Millisecond)
 		w.See(a, kvs{held}, kvs{ahead}, 1100, 0) // 100 revisions took 100 ms, and the runner-up began 200 before.
-		if pause := w.Pause(false, 1); pause != 100*time.Millisecond {
+		if pause := w.Pause(false); pause != 100*time.Millisecond {
 			t.Errorf("it sleeps for %v; want no longer than it has waited", pause)
 		}
 		time.Sleep(100 * time.Millisecond)
 		w.See(a, kvs{held}, kvs{hint(refusedAt(900, a))}, 1200, 0)
-		if pause := w.Pause(false, 1); pause != 80*time.Millisecond {
+		if pause := w.Pause(false); pause != 80*time.Millisecond {
 			t.Errorf("100 ms before its turn it sleeps for %v", pause)
 		}
 	})
@@ -175,7 +175,7 @@ func TestWaiterTakesTheHintOnceItNoLongerSeesEarlierWaiters(t *testing.T) {
 		w.See(a, kvs{held}, kvs{old}, 10_000, 0)
 		began := time.Now()
 		for revision := int64(10_001); w.Claims(true) == nil && time.Since(began) < time.Minute; revision++ {
-			time.Sleep(w.Pause(false, 1))
+			time.Sleep(w.Pause(false))
 			w.See(a, kvs{{ModRevision: revision}}, kvs{hint(refusedAt(revision, a))}, revision, 0)
 		}
 		if time.Since(began) > 1400*time.Millisecond {
@@ -190,7 +190,7 @@ func TestWaiterWhoseTurnSeemsNearBacksOffWhileNothingChanges(t *testing.T) {
 		reads := 0
 		for began := time.Now(); time.Since(began) < 10*time.Second; reads++ { // Other users write every 10 ms.
 			w.See(a, kvs{held}, kvs{ahead}, 10+int64(time.Since(began)/(10*time.Millisecond)), 0)
-			time.Sleep(w.Pause(false, 1))
+			time.Sleep(w.Pause(false))
 		}
 		if reads > 70 {
 			t.Errorf("it read %d times in 10 s", reads)

@@ -98,7 +98,7 @@ var patches = map[Defect]patch{
 	"busier-cluster-counts": {check.Linearizable, false, []edit{{clusterGo, "id == c.successor ||", "true ||"}}},
 
 	// Waiting.
-	"no-runner-up":         {check.Turn, false, []edit{{waitGo, "return !w.Deadline.IsZero() && !time.Now()", "return true || !w.Deadline.IsZero() && !time.Now()"}}},
+	"no-runner-up":         {check.Turn, false, []edit{{waitGo, "return w.untilLastCall() <= 0", "return true"}}},
 	"later-hint-stays":     {check.Turn, false, []edit{{waitGo, "if !w.owns(n) && !w.follows(n) {", "if n.hint == 0 {"}}},
 	"hint-goes-stale-late": {check.Turn, false, []edit{{waitGo, "staleAfter = ", "staleAfter = 4 * "}}},
 	"stale-hint-stays":     {check.Turn, false, []edit{{waitGo, ", append(grant.Delete, key)", ", grant.Delete"}}},
