@@ -13,7 +13,7 @@ const maxBatch = 126
 // bareCycles is the work of n callers with no library at all, which is the limit that any library could reach. The
 // callers are split into fixed batches of one size. A batch takes all its names in one request, and releases them in another.
 func bareCycles(ctx context.Context, t *turn, n int) ([]step, error) {
-	c, err := t.dial(t.env.cluster.ClientConfig())
+	c, err := t.dial()
 	if err != nil {
 		return nil, err
 	}

@@ -22,7 +22,7 @@ const unlocked side = "unlocked"
 func TestMain(m *testing.M) {
 	holdIfChild()
 	newLocker[unlocked] = func(*client, context.Context) (locker, error) {
-		return func(context.Context, string, bool) (step, error) {
+		return func(context.Context, string) (step, error) {
 			return func(ctx context.Context) error { return ctx.Err() }, nil
 		}, nil
 	}
@@ -44,14 +44,10 @@ func TestEachPartRunsAndReports(t *testing.T) {
 		command string
 		want    []string
 	}{
-		{"-rounds 1 -round 50ms -rows cycle1|cycle256|refuse64|hot2-1ms", []string{
-			`cycle1. (\| [\d,.]+ ){4}`, `cycle256. (\| [\d,.]+ ){4}`, `refuse64. \| \d`, `hot2-1ms. \| \d+ \(\d`,
-		}},
-		{"-rounds 2 -round 50ms -rows transfer|slots|far|busy2", []string{
-			`transfer. \| \d`, `slots. \| \d`, "too short", `busy2. \| \d`,
+		{"-rounds 1 -round 50ms -rows cycle1|cycle256|hot2-1ms", []string{
+			`cycle1. (\| [\d,.]+ ){4}`, `cycle256. (\| [\d,.]+ ){4}`, `hot2-1ms. \| \d+ \(\d`,
 		}},
 		{"hold -locks 20 -periods 1", []string{`\| 20 \| 0 \| [\d.]+% \|`}},
-		{"latency -round 300ms -rates 100 -callers 4", []string{"3 members", `random \| [1-9]\d+ \|`, `speed \| [1-9]`}},
 	} {
 		t.Run(c.command, func(t *testing.T) {
 			t.Parallel()
@@ -84,7 +80,7 @@ func TestBadArgumentsAreRefused(t *testing.T) {
 	t.Parallel()
 	for command, want := range map[string]string{
 		"tabel": "unknown part", "-rounds 0": "above zero", "-round -1s": "above zero", "-rows cycle": "no row",
-		"-rows (": "-rows", "-rounds 1 hold": "before the flags", "latency -rates 1,x": "above zero",
+		"-rows (": "-rows", "-rounds 1 hold": "before the flags", "fleet -detached 1,x": "above zero",
 		"-etcd v2": "unknown etcd version", "-members 2": "1 or 3", "fleet -ours -svg x": "leaves one",
 		"fleet -rows crowd": "no row", "fleet -members 1,2": "1 or 3",
 		"fleet -etcd v3.7.4,v2": "unknown etcd version",
@@ -103,12 +99,8 @@ func TestALockThatExcludesNobodyIsCaught(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer e.cluster.Close()
-	for name, work := range map[string]workload{
-		"hot": hot(briefHold), "refusals": refusals, "transfers": transfers(2), "slots": slots, "busy": busyNames, "far": farRival,
-	} {
-		if _, err := e.measure(t.Context(), unlocked, work, 8, time.Minute); !errors.Is(err, errTwoHolders) {
-			t.Errorf("%s: got %v", name, err)
-		}
+	if _, err := e.measure(t.Context(), unlocked, hot(time.Millisecond), 8, time.Minute); !errors.Is(err, errTwoHolders) {
+		t.Errorf("got %v", err)
 	}
 }
 
@@ -131,15 +123,15 @@ func TestTheTableAddsUp(t *testing.T) {
 	rows := []row{
 		{id: "rate", ratioGoal: 4, outcomes: outcomes},
 		{id: "hot", section: hotSection, ratioGoal: 2.5, waitGoal: ms, waitFactor: 3, entriesGoal: 2, outcomes: outcomes},
-		{id: "wait", section: waitSection, waitGoal: 199 * ms, outcomes: outcomes},
-		{id: "long", section: waitSection, waitGoal: 1500 * ms, outcomes: outcomes},
+		{id: "wait", section: hotSection, waitGoal: 199 * ms, outcomes: outcomes},
+		{id: "long", section: hotSection, waitGoal: 1500 * ms, outcomes: outcomes},
 	}
 	var out strings.Builder
 	report(&env{out: &out}, rows)
 	wantMatches(t, out.String(), pluck([]string{
 		"| 3,000 (1,000–8,000) | 1,000 (800–1,200) | 3.00 | 5.00 | 100.00 / 198.00 (0.00 / 0.00) | 3.00 (0.00) | ratio 4, **missed** |",
 		"| 1,875 (750) | 2.50 | 200 (70) | 3.0 (0.0) | ratio 2.5, met; wait 210ms, met; 2 entries, **missed** |",
-		"| 200 (70) | 100 (35) | 200 (70) | wait 199ms, **missed** |",
+		"| 200 (70) | 3.0 (0.0) | wait 199ms, **missed** |",
 		"| wait 1.5s, too short to tell |",
 	}, regexp.QuoteMeta)...)
 }

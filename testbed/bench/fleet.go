@@ -23,7 +23,7 @@ type fleet struct {
 	config              etcdlock.Config // the zero value, except in tests
 }
 
-func (f *fleet) flags(fs *flag.FlagSet, _ *settings) {
+func (f *fleet) flags(fs *flag.FlagSet) {
 	f.members, f.detached = counts{1}, counts{400}
 	ids := pluck(f.allRows(), fleetRow.id)
 	fs.StringVar(&f.rows, "rows", ".*", "`regexp` for the whole names of the rows to run: "+strings.Join(ids, " "))

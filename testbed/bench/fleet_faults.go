@@ -184,7 +184,7 @@ func contend(rivals int, hold, length time.Duration) setUp {
 	return func(ctx context.Context, t *trial) (fault, error) {
 		nodes, err := t.connect(ctx, rivals, t.way)
 		return fault{beside: func(ctx context.Context, o *fleetOutcome) error {
-			var names occupancy
+			var name occupancy
 			waits, ends := make([][]time.Duration, rivals), time.Now().Add(length)
 			err := inParallel(ctx, rivals, rivals, func(ctx context.Context, i int) error {
 				for asked := time.Now(); asked.Before(ends); asked = time.Now() {
@@ -192,7 +192,7 @@ func contend(rivals int, hold, length time.Duration) setUp {
 					if waits[i] = append(waits[i], time.Since(asked)); err != nil {
 						return err
 					}
-					if err := errors.Join(names.occupy(hold, "hot"), l.end(ctx)); err != nil {
+					if err := errors.Join(name.occupy(hold), l.end(ctx)); err != nil {
 						return err
 					}
 				}

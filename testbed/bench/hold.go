@@ -15,7 +15,7 @@ const (
 
 type hold struct{ holdOrder }
 
-func (h *hold) flags(fs *flag.FlagSet, _ *settings) {
+func (h *hold) flags(fs *flag.FlagSet) {
 	fs.IntVar(&h.Locks, "locks", 10_000, "how many locks to hold")
 	fs.IntVar(&h.Periods, "periods", 5, "renewal periods to measure")
 }

@@ -2,7 +2,6 @@
 //
 //	go run ./bench [table] [flags]   rates and waits beside etcd's concurrency.Mutex, and the goals
 //	go run ./bench hold [flags]      what holding many locks costs
-//	go run ./bench latency [flags]   latency at a given load, and the ceiling, on three members
 //	go run ./bench fleet [flags]     whether many Clients, a slow disk and faults leave etcd standing
 //
 // Each part lists its flags for -h, and README.md has its method.
@@ -29,8 +28,7 @@ import (
 
 // A part is one subcommand.
 type part interface {
-	// flags declares its flags, and may change the defaults of the shared ones.
-	flags(*flag.FlagSet, *settings)
+	flags(*flag.FlagSet) // declares its own flags
 	run(context.Context, *env) error
 }
 
@@ -58,15 +56,13 @@ func run(ctx context.Context, args []string, out, log io.Writer) error {
 	if len(args) > 0 && !strings.HasPrefix(args[0], "-") {
 		name, args = args[0], args[1:]
 	}
-	p, ok := map[string]part{
-		"table": &table{}, "hold": &hold{}, "latency": &latency{}, "fleet": &fleet{},
-	}[name]
+	p, ok := map[string]part{"table": &table{}, "hold": &hold{}, "fleet": &fleet{}}[name]
 	if !ok {
-		return fmt.Errorf("unknown part %q: want table, hold, latency or fleet", name)
+		return fmt.Errorf("unknown part %q: want table, hold or fleet", name)
 	}
-	fs := flag.NewFlagSet("bench [table|hold|latency|fleet]; for "+name, flag.ContinueOnError)
+	fs := flag.NewFlagSet("bench [table|hold|fleet]; for "+name, flag.ContinueOnError)
 	fs.SetOutput(log)
-	p.flags(fs, &e.settings)
+	p.flags(fs)
 	if fs.Lookup("etcd") == nil { // fleet takes lists
 		fs.StringVar(&e.version, "etcd", string(cluster.V37), fmt.Sprint("etcd `version`, one of ", cluster.Versions()))
 		fs.IntVar(&e.members, "members", e.members, "etcd members, 1 or 3")

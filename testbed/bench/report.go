@@ -9,7 +9,7 @@ import (
 
 // report prints a table for each section that has rows.
 func report(e *env, all []row) {
-	for s, write := range []func(*env, []row){rateSection: reportRates, hotSection: reportHot, waitSection: reportWaits} {
+	for s, write := range []func(*env, []row){rateSection: reportRates, hotSection: reportHot} {
 		if rows := slices.DeleteFunc(slices.Clone(all), func(r row) bool { return r.section != section(s) }); len(rows) > 0 {
 			write(e, rows)
 		}
@@ -29,15 +29,7 @@ func reportHot(e *env, rows []row) {
 	e.header("Row", "Hand-overs /s", "Ratio", "Worst wait, ms", "Raft entries a grant", "Goals")
 	for _, r := range rows {
 		e.row("`"+r.id+"`", r.pair(func(o outcome) string { return whole(o.handoverRate()) }), r.ratioCell(ours),
-			r.pair(waitCell(1)), r.pair(func(o outcome) string { return fixed(o.entriesPerCall(), 1) }), r.goals())
-	}
-}
-
-func reportWaits(e *env, rows []row) {
-	e.header("Row", "Turns", "Median wait, ms", "Worst wait, ms", "Goal")
-	for _, r := range rows {
-		e.row("`"+r.id+"`", r.pair(func(o outcome) string { return whole(len(o.waits)) }), r.pair(waitCell(0.5)),
-			r.pair(waitCell(1)), r.goals())
+			r.pair(worstWait), r.pair(func(o outcome) string { return fixed(o.entriesPerCall(), 1) }), r.goals())
 	}
 }
 
@@ -93,6 +85,4 @@ func (s series) rateCell() string {
 	return fmt.Sprintf("%s (%s–%s)", whole(s.rate()), whole(slices.Min(rates)), whole(slices.Max(rates)))
 }
 
-func waitCell(q float64) func(outcome) string {
-	return func(o outcome) string { return whole(1000 * quantile(o.waits, q).Seconds()) }
-}
+func worstWait(o outcome) string { return whole(1000 * quantile(o.waits, 1).Seconds()) }

@@ -8,7 +8,6 @@ type section int
 const (
 	rateSection section = iota
 	hotSection
-	waitSection
 )
 
 // A row is one comparison, with its outcomes so far. A goal of zero is none.
@@ -34,10 +33,6 @@ func allRows() []row {
 		{id: "cycle1", work: cycles, bare: bareCycles, n: 1, ratioGoal: 0.9},
 		{id: "cycle64", work: cycles, bare: bareCycles, n: 64, ratioGoal: 2.2},
 		{id: "cycle256", work: cycles, bare: bareCycles, n: 256, ratioGoal: 2.7},
-		{id: "refuse1", work: refusals, n: 1, ratioGoal: 1.6},
-		{id: "refuse64", work: refusals, n: 64, ratioGoal: 3.5},
-		{id: "transfer", work: transfers(10_000), n: 64, ratioGoal: 2},
-		{id: "slots", work: slots, n: 8, once: 2},
 		{id: "hot2-1ms", section: hotSection, work: hot(ms), n: 2, ratioGoal: 4, waitGoal: 250 * ms},
 		{id: "hot8-1ms", section: hotSection, work: hot(ms), n: 8, ratioGoal: 2, waitGoal: 500 * ms},
 		{id: "hot32-1ms", section: hotSection, work: hot(ms), n: 32, ratioGoal: 0.8, waitGoal: s, waitFactor: 3},
@@ -46,9 +41,6 @@ func allRows() []row {
 		{id: "hot8-20ms", section: hotSection, work: hot(20 * ms), n: 8, once: 1, waitGoal: 500 * ms},
 		{id: "hot32-20ms", section: hotSection, work: hot(20 * ms), n: 32, once: 2, waitGoal: s, waitFactor: 3},
 		{id: "hot200-20ms", section: hotSection, work: hot(20 * ms), n: 200, once: 6, waitGoal: s, waitFactor: 3, entriesGoal: 8},
-		{id: "far", section: waitSection, work: farRival, once: 2, waitGoal: 3 * s},
-		{id: "busy2", section: waitSection, work: busyNames, n: 2, once: 1},
-		{id: "busy8", section: waitSection, work: busyNames, n: 8, once: 2},
 	}
 }
 

@@ -2,10 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
-	"math/rand/v2"
-	"slices"
-	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
@@ -25,8 +21,8 @@ const (
 // step is one call, or one series of calls, to be timed.
 type step func(context.Context) error
 
-// A locker takes a lock and returns its release. Unless told to wait, it may fail with etcdlock.ErrHeld.
-type locker func(ctx context.Context, name string, wait bool) (release step, err error)
+// A locker waits for a lock, and returns its release.
+type locker func(ctx context.Context, name string) (release step, err error)
 
 // A client is one side's user of etcd, on a connection of its own.
 type client struct {
@@ -57,92 +53,28 @@ func (c *client) close() {
 	c.etcd.Close()
 }
 
-// newLocker has each side's way to make a contender.
-var newLocker = map[side]func(*client, context.Context) (locker, error){ours: (*client).shareClient, mutex: (*client).newSession}
+// newLocker has each side's way to lock on a client.
+var newLocker = map[side]func(*client, context.Context) (locker, error){ours: (*client).useClient, mutex: (*client).newSession}
 
-// shareClient makes a contender for our side, where all contenders share the one Client.
-func (c *client) shareClient(context.Context) (locker, error) { return c.lock, nil }
+func (c *client) useClient(context.Context) (locker, error) { return c.lock, nil }
 
-// newSession makes a contender for Mutex. Two users of one session would share a key, and not exclude each other.
+// newSession returns a locker for Mutex. Its callers share a key for each name, and so do not exclude each other.
 func (c *client) newSession(ctx context.Context) (locker, error) {
 	lease, err := c.etcd.Grant(ctx, 60) // NewSession's default, but with a context that ends
 	if err != nil {
 		return nil, err
 	}
 	session, err := concurrency.NewSession(c.etcd, concurrency.WithLease(lease.ID))
-	return func(ctx context.Context, name string, wait bool) (step, error) {
+	return func(ctx context.Context, name string) (step, error) {
 		m := concurrency.NewMutex(session, "/mutex/"+name)
-		if wait {
-			return m.Unlock, m.Lock(ctx)
-		}
-		err := m.TryLock(ctx)
-		if errors.Is(err, concurrency.ErrLocked) {
-			err = etcdlock.ErrHeld
-		}
-		return m.Unlock, err
+		return m.Unlock, m.Lock(ctx)
 	}, err
 }
 
-func (c *client) lock(ctx context.Context, name string, wait bool) (step, error) {
-	acquire := c.locks.TryAcquire
-	if wait {
-		acquire = c.locks.Acquire
-	}
-	l, err := acquire(ctx, name)
+func (c *client) lock(ctx context.Context, name string) (step, error) {
+	l, err := c.locks.Acquire(ctx, name)
 	if err != nil {
 		return nil, err
 	}
 	return l.Release, nil
-}
-
-func (lock locker) cycle(ctx context.Context, name string) error {
-	release, err := lock(ctx, name, true)
-	if err != nil {
-		return err
-	}
-	return release(ctx)
-}
-
-// A contender does whole jobs: with DoAll and DoAny on our side, and on the others as a user of single locks would.
-type contender struct {
-	lock  locker
-	locks *etcdlock.Client // on our side only
-}
-
-// withAll runs work under all the names. Nested locks are taken in sorted order, so that they cannot deadlock.
-func (c contender) withAll(ctx context.Context, names []string, work func() error) (err error) {
-	if c.locks != nil {
-		return c.locks.DoAll(ctx, names, func(context.Context, etcdlock.Token) error { return work() })
-	}
-	for _, name := range slices.Sorted(slices.Values(names)) {
-		release, failure := c.lock(ctx, name, true)
-		if failure != nil {
-			return failure
-		}
-		defer func() { err = errors.Join(err, release(ctx)) }()
-	}
-	return work()
-}
-
-// slotPoll is how long a user of single locks sleeps when it has found every slot taken.
-const slotPoll = 10 * time.Millisecond
-
-// withAny runs work under one of the names.
-func (c contender) withAny(ctx context.Context, names []string, work func(name string) error) error {
-	if c.locks != nil {
-		return c.locks.DoAny(ctx, names, func(_ context.Context, g etcdlock.Grant) error { return work(g.Name) })
-	}
-	for {
-		for _, i := range rand.Perm(len(names)) {
-			release, err := c.lock(ctx, names[i], false)
-			if err == nil {
-				return errors.Join(work(names[i]), release(ctx))
-			} else if !errors.Is(err, etcdlock.ErrHeld) {
-				return err
-			}
-		}
-		if err := sleep(ctx, slotPoll); err != nil {
-			return err
-		}
-	}
 }

@@ -15,7 +15,7 @@ type table struct {
 	round    time.Duration
 }
 
-func (t *table) flags(fs *flag.FlagSet, _ *settings) {
+func (t *table) flags(fs *flag.FlagSet) {
 	ids := pluck(allRows(), func(r row) string { return r.id })
 	fs.StringVar(&t.rows, "rows", ".*", "`regexp` for the whole names of the rows to run: "+strings.Join(ids, " "))
 	fs.BoolVar(&t.oursOnly, "ours", false, "run etcdlock alone, as for a profile")

@@ -3,13 +3,11 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"golang.org/x/sync/errgroup"
 )
 
@@ -115,27 +113,18 @@ func (t *turn) play(ctx context.Context, steps []step, window time.Duration) (ou
 	return o, err
 }
 
-// connect returns n contenders on one new connection.
-func (t *turn) connect(ctx context.Context, n int) ([]contender, error) {
-	return t.connectTo(ctx, t.env.cluster.ClientConfig(), n)
-}
-
-func (t *turn) connectTo(ctx context.Context, cfg clientv3.Config, n int) ([]contender, error) {
-	c, err := t.dial(cfg)
+// connect returns a locker on a new connection.
+func (t *turn) connect(ctx context.Context) (locker, error) {
+	c, err := t.dial()
 	if err != nil {
 		return nil, err
 	}
-	contenders := make([]contender, n)
-	return contenders, inParallel(ctx, n, n, func(ctx context.Context, i int) (err error) {
-		contenders[i].locks = c.locks
-		contenders[i].lock, err = newLocker[t.side](c, ctx)
-		return err
-	})
+	return newLocker[t.side](c, ctx)
 }
 
 // dial returns a client that is closed at the end of the turn.
-func (t *turn) dial(cfg clientv3.Config) (*client, error) {
-	c, err := connect(cfg, t.side)
+func (t *turn) dial() (*client, error) {
+	c, err := connect(t.env.cluster.ClientConfig(), t.side)
 	if err == nil {
 		t.clients = append(t.clients, c)
 	}
@@ -144,17 +133,15 @@ func (t *turn) dial(cfg clientv3.Config) (*client, error) {
 
 var errTwoHolders = errors.New("two holders at once")
 
-// An occupancy is the names under which callers are at work.
-type occupancy struct{ names sync.Map }
+// An occupancy says whether a caller is at work under one lock.
+type occupancy struct{ taken atomic.Bool }
 
-// occupy is the work under a lock. It takes d, and fails if any other caller is at work on one of the names.
-func (o *occupancy) occupy(d time.Duration, names ...string) error {
-	for _, name := range names {
-		if _, taken := o.names.LoadOrStore(name, true); taken {
-			return fmt.Errorf("%s: %w", name, errTwoHolders)
-		}
-		defer o.names.Delete(name)
+// occupy is the work under the lock. It takes d, and fails if another caller is at work.
+func (o *occupancy) occupy(d time.Duration) error {
+	if o.taken.Swap(true) {
+		return errTwoHolders
 	}
+	defer o.taken.Store(false)
 	time.Sleep(d)
 	return nil
 }
