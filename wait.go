@@ -41,7 +41,7 @@ func (c *Client) waitCounted(ctx context.Context, req *acquireRequest) (*Lock, e
 }
 
 // wait waits for the lock in its queue. If ctx or the request's time ends first, it returns the latest outcome.
-func (c *Client) wait(ctx context.Context, req *acquireRequest) (lock *Lock, _ error) {
+func (c *Client) wait(ctx context.Context, req *acquireRequest) (*Lock, error) {
 	waiting := ctx
 	if req.maxWait != nil {
 		var stop context.CancelFunc
@@ -52,7 +52,7 @@ func (c *Client) wait(ctx context.Context, req *acquireRequest) (lock *Lock, _ e
 	defer q.Leave()
 	deadline, _ := waiting.Deadline()
 	if seen := c.store.Cluster.Revision(); c.awaitLead(waiting, q, behind) {
-		defer func() { q.Yield(lock != nil) }()
+		defer q.Yield()
 		req.wait = q.NewWait(req.began, deadline, behind, seen)
 		h := head{client: c, req: req, queue: q}
 		if lock, err := h.lead(ctx, waiting); lock != nil || err != nil {

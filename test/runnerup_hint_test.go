@@ -140,6 +140,19 @@ func TestWaitingCallLeavesAFreeNameToItsRunnerUpForAboutASecond(t *testing.T) {
 	})
 }
 
+func TestCallsWithShortLimitsDeleteAStaleHintBetweenThem(t *testing.T) {
+	t.Parallel()
+	eachWay(t, func(t *testing.T, take way) {
+		r := newRig(t, etcdlock.Config{TTL: longTTL})
+		r.warm()
+		r.plantHints("x", "y")
+		eventually(t, "a hint to go", func() bool {
+			noError(t, take(t.Context(), r.Client, noWork, etcdlock.WithMaxWait(500*time.Millisecond)))
+			return r.hintOf("x") == nil || r.hintOf("y") == nil
+		})
+	})
+}
+
 func TestDoAnyTakesTheNameThatHasNoRunnerUp(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})

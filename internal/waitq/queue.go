@@ -4,7 +4,9 @@
 package waitq
 
 import (
+	"cmp"
 	"context"
+	"math"
 	"strings"
 	"sync"
 	"time"
@@ -14,10 +16,14 @@ import (
 // still as long as it was for that grant.
 const lineLasts = 100 * time.Millisecond
 
+// maxIdle bounds how many names a Client remembers as having been left free by their runners-up.
+const maxIdle = 1024
+
 // Queues is the wait queues of one Client. Its zero value is ready.
 type Queues struct {
 	mu     sync.Mutex // guards the queues too
 	queues map[string]*Queue
+	idle   map[string]name // by hint key, the names that have been seen free under a hint
 
 	contended   string // the queue whose head most recently got its lock after waiting for others
 	contendedAt time.Time
@@ -30,10 +36,6 @@ type Queue struct {
 	all  *Queues
 	id   string
 	head chan struct{} // full while there is a head; a channel serves its senders in order
-
-	// names is what the heads have seen of each name, by hint key. A new head inherits it, and so does not wait again for
-	// a hint that is already known to be stale. Only the head uses names.
-	names map[string]*name
 
 	waiters   int
 	first     int64         // the revision of the first answer to a head
@@ -53,7 +55,7 @@ func (qs *Queues) Join(keys []string, anyOne bool) (q *Queue, behind bool) {
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
 	if q = qs.queues[id]; q == nil {
-		q = &Queue{all: qs, id: id, head: make(chan struct{}, 1), names: map[string]*name{}}
+		q = &Queue{all: qs, id: id, head: make(chan struct{}, 1)}
 		if qs.queues == nil {
 			qs.queues = map[string]*Queue{}
 		}
@@ -68,6 +70,23 @@ func (qs *Queues) Len() int {
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
 	return len(qs.queues)
+}
+
+// longestFree notes how long a wait has seen a name free under its hint, and returns the longest that any wait has. Each
+// wait counts on from there, so that a hint goes stale even if every call's limit is too short to outwait it.
+func (qs *Queues) longestFree(key string, n name) time.Duration {
+	qs.mu.Lock()
+	defer qs.mu.Unlock()
+	if known := qs.idle[key]; known.hint == n.hint && known.free > n.free {
+		return known.free
+	}
+	if n.free > 0 {
+		if qs.idle == nil || len(qs.idle) >= maxIdle {
+			qs.idle = map[string]name{}
+		}
+		qs.idle[key] = n
+	}
+	return n.free
 }
 
 // Leave takes a caller out of the queue.
@@ -89,11 +108,8 @@ func (q *Queue) Lead(ctx context.Context) bool {
 	}
 }
 
-// Yield makes the next caller the head. After a grant, what the heads had seen is out of date.
-func (q *Queue) Yield(granted bool) {
-	if granted {
-		clear(q.names)
-	}
+// Yield makes the next caller the head.
+func (q *Queue) Yield() {
 	q.Pausing(0)
 	<-q.head
 }
@@ -110,7 +126,7 @@ func (q *Queue) Pausing(d time.Duration) {
 func (q *Queue) LastCall(deadline time.Time) (at time.Time, asleep bool) {
 	q.all.mu.Lock()
 	defer q.all.mu.Unlock()
-	at = lastCall(deadline, min(q.roundTrip, 200*time.Millisecond)) // One stalled request must not cut a long wait short.
+	at = lastCall(deadline, q.roundTrip)
 	return at, q.wakesAt.After(time.Now()) && q.wakesAt.After(at.Add(LastCall/2))
 }
 
@@ -119,9 +135,7 @@ func (q *Queue) LastCall(deadline time.Time) (at time.Time, asleep bool) {
 func (q *Queue) Asking() {
 	q.all.mu.Lock()
 	defer q.all.mu.Unlock()
-	if q.askedAt.IsZero() {
-		q.askedAt = time.Now()
-	}
+	q.askedAt = cmp.Or(q.askedAt, time.Now())
 }
 
 // Answered notes the outcome of the head's request, for the callers behind it. The revision is 0 if etcd gave none.
@@ -131,9 +145,7 @@ func (q *Queue) Answered(outcome error, revision int64, took time.Duration) {
 	if q.latest, q.askedAt = outcome, (time.Time{}); revision != 0 {
 		q.roundTrip = took
 	}
-	if q.first == 0 {
-		q.first = revision
-	}
+	q.first = cmp.Or(q.first, revision)
 }
 
 // NewWait begins the wait of a caller that has become the head. seen is the latest revision that the Client had seen
@@ -141,7 +153,7 @@ func (q *Queue) Answered(outcome error, revision int64, took time.Duration) {
 func (q *Queue) NewWait(began, deadline time.Time, behind bool, seen int64) *Wait {
 	q.all.mu.Lock()
 	defer q.all.mu.Unlock()
-	w := &Wait{Began: began, Deadline: deadline, queue: q}
+	w := &Wait{Began: began, Deadline: cmp.Or(deadline, began.Add(math.MaxInt64)), queue: q, names: map[string]name{}}
 	if q.all.contended == q.id && time.Since(q.all.contendedAt) <= lineLasts {
 		w.expected, w.roundTrip, q.roundTrip = q.all.line, q.all.roundTrip, max(q.roundTrip, q.all.roundTrip)
 	}

@@ -5,6 +5,7 @@ package waitq
 // later ticket, and asks for the name only if the hint has no earlier ticket. Mutual exclusion does not depend on hints.
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -43,14 +44,15 @@ type line struct {
 // A Wait is what one call knows of its place among the waiters of all Clients. It does no I/O.
 type Wait struct {
 	Began    time.Time
-	Deadline time.Time // zero if there is none
+	Deadline time.Time // centuries away if there is none
 
 	queue     *Queue
-	revision  int64     // etcd's revision when the wait began; if 0, the first revision that the wait sees is used
-	ticket    string    // "" until the wait has seen a revision
-	newest    int64     // the latest revision seen
-	due       int64     // the revision at which its turn is expected, going by the latest runner-up before it; 0 if unknown
-	dueAt     time.Time // when due was last worked out
+	names     map[string]name // by hint key
+	revision  int64           // etcd's revision when the wait began; if 0, the first revision that the wait sees is used
+	ticket    string          // "" until the wait has seen a revision
+	newest    int64           // the latest revision seen
+	due       int64           // the revision at which its turn is expected, going by the latest runner-up before it; 0 if unknown
+	dueAt     time.Time       // when due was last worked out
 	stood     line
 	expected  line // the line of the Client's last wait for these names, if that wait has only just ended
 	roundTrip time.Duration
@@ -62,7 +64,7 @@ type Wait struct {
 
 	setbacks  int       // how often its hints were deleted, or could not be put
 	hintAt    time.Time // when it may take a hint again
-	stuckOn   *name     // after one hint was deleted as stale: another name, still held, that the wait is runner-up for
+	stuckOn   string    // after one hint was deleted as stale: the key of another name, still held, that the wait is runner-up for
 	stuckWith int64     // the token of stuckOn's holder; the wait takes no hints until that changes
 }
 
@@ -92,16 +94,17 @@ func (w *Wait) See(keys []string, records, hints []*mvccpb.KeyValue, revision in
 		if hints[i] != nil {
 			next.ticket, next.hint = string(hints[i].Value), hints[i].ModRevision
 		}
-		n := w.name(key)
+		n := w.names[key]
 		if n.hint == next.hint {
 			if next.hintedAt, next.free = n.hintedAt, n.free; n.token == 0 && next.token == 0 && n.hint != 0 {
 				next.free += now.Sub(n.seenAt)
 			}
 		}
+		next.free = w.queue.all.longestFree(key, next)
 		if n.hint != next.hint || n.token != next.token {
 			w.changedAt, w.busy = now, w.busy || n.token != next.token && !n.seenAt.IsZero()
 		}
-		if served, err := strconv.ParseInt(next.ticket[:min(16, len(next.ticket))], 16, 64); err == nil && w.follows(&next) {
+		if served, err := strconv.ParseInt(next.ticket[:min(16, len(next.ticket))], 16, 64); err == nil && w.follows(next) {
 			w.due, w.dueAt, w.stood = revision+w.revision-served, now, line{now.Sub(w.Began), revision - w.revision}
 		} else if n.token == next.token && !n.seenAt.IsZero() || now.Sub(w.dueAt) >= staleAfter {
 			w.due = 0 // The earlier waiters have gone, or one of them would have been seen with the hint by now.
@@ -109,14 +112,14 @@ func (w *Wait) See(keys []string, records, hints []*mvccpb.KeyValue, revision in
 		if next.token != 0 || next.hint != 0 {
 			w.stood.time = max(w.stood.time, 1)
 		}
-		evicted = evicted || w.owns(n) && !w.owns(&next) && !w.follows(&next) && now.Sub(n.hintedAt) >= staleAfter
-		*n = next
+		evicted = evicted || w.owns(n) && !w.owns(next) && !w.follows(next) && now.Sub(n.hintedAt) >= staleAfter
+		w.names[key] = next
 	}
 	if evicted {
 		w.SetBack()
-		for _, n := range w.queue.names {
+		for key, n := range w.names {
 			if w.owns(n) && n.token != 0 {
-				w.stuckOn, w.stuckWith = n, n.token
+				w.stuckOn, w.stuckWith = key, n.token
 			}
 		}
 	}
@@ -125,9 +128,7 @@ func (w *Wait) See(keys []string, records, hints []*mvccpb.KeyValue, revision in
 // begin makes the ticket. Tickets must be in a total order, or two calls for several names could each keep one hint. A ticket
 // sorts by revision first. Waits on a quiet etcd share a revision, so the start time breaks ties, and then a random number.
 func (w *Wait) begin(now time.Time, revision int64) {
-	if w.revision == 0 {
-		w.revision = revision
-	}
+	w.revision = cmp.Or(w.revision, revision)
 	w.due, w.dueAt = w.revision+w.expected.revisions, now
 	w.ticket = fmt.Sprintf("%016x %016x %08x.", w.revision, uint64(w.Began.UnixNano()), rand.Uint32())
 	w.polls = task.Backoff(fastestPoll, slowestPoll)
@@ -138,29 +139,16 @@ func (w *Wait) begin(now time.Time, revision int64) {
 	w.leaseAt = now.Add(time.Duration(math.Cbrt(rand.Float64()) * float64(leaseAfter)))
 }
 
-func (w *Wait) name(key string) *name {
-	if w.queue.names[key] == nil {
-		w.queue.names[key] = &name{}
-	}
-	return w.queue.names[key]
-}
-
-func (w *Wait) owns(n *name) bool    { return n != nil && n.hint != 0 && n.ticket == w.ticket }
-func (w *Wait) follows(n *name) bool { return n != nil && n.hint != 0 && n.ticket < w.ticket }
+func (w *Wait) owns(n name) bool    { return n.hint != 0 && n.ticket == w.ticket }
+func (w *Wait) follows(n name) bool { return n.hint != 0 && n.ticket < w.ticket }
 
 // lastCall is when a call with a deadline must ask as TryAcquire does, to be answered in time.
 func lastCall(deadline time.Time, roundTrip time.Duration) time.Time {
-	return deadline.Add(-LastCall - 4*roundTrip)
+	return deadline.Add(-LastCall - 4*min(roundTrip, 200*time.Millisecond)) // One stalled request must not cut a long wait short.
 }
 
-func (w *Wait) untilLastCall() time.Duration {
-	if w.Deadline.IsZero() {
-		return math.MaxInt64
-	}
-	return time.Until(lastCall(w.Deadline, w.roundTrip))
-}
-
-func (w *Wait) hurried() bool { return w.untilLastCall() <= 0 }
+func (w *Wait) untilLastCall() time.Duration { return time.Until(lastCall(w.Deadline, w.roundTrip)) }
+func (w *Wait) hurried() bool                { return w.untilLastCall() <= 0 }
 
 // Contended reports whether other Clients are most likely waiting too, so that a grant request would be refused.
 func (w *Wait) Contended() bool { return w.expected.time > 0 }
@@ -183,7 +171,7 @@ func (w *Wait) farOff() bool { return w.ahead() > 1.0/50 && w.due-w.newest > 24 
 // GivesWay reports whether the call must leave one of these names to its runner-up.
 func (w *Wait) GivesWay(keys []string) bool {
 	return !w.hurried() && slices.ContainsFunc(keys, func(key string) bool {
-		return w.follows(w.queue.names[key]) && w.queue.names[key].free < staleAfter
+		return w.follows(w.names[key]) && w.names[key].free < staleAfter
 	})
 }
 
@@ -194,8 +182,8 @@ func (w *Wait) Constrain(grant *store.Change, keys []string) {
 		return
 	}
 	for _, key := range keys {
-		switch n := w.queue.names[key]; {
-		case n == nil || n.hint == 0 || w.ticket == "":
+		switch n := w.names[key]; {
+		case n.hint == 0 || w.ticket == "":
 			grant.If = append(grant.If, store.HasRevision(key, 0))
 		case w.follows(n):
 			grant.If, grant.Delete = append(grant.If, store.HasRevision(key, n.hint)), append(grant.Delete, key)
@@ -211,7 +199,7 @@ func (w *Wait) Constrain(grant *store.Change, keys []string) {
 // Forget drops what is known of some hints, once they have been deleted or no longer matter.
 func (w *Wait) Forget(keys ...string) {
 	for _, key := range keys {
-		delete(w.queue.names, key)
+		delete(w.names, key)
 	}
 }
 
@@ -220,11 +208,11 @@ func (w *Wait) Forget(keys ...string) {
 // off takes no hint, since an earlier waiter would soon take the hint over.
 func (w *Wait) Claims(hasLease bool) (claims []*store.Change) {
 	now := time.Now()
-	if now.Before(w.hintAt) || w.stuckOn != nil && w.stuckOn.token == w.stuckWith || w.hurried() || w.farOff() ||
+	if now.Before(w.hintAt) || w.stuckOn != "" && w.names[w.stuckOn].token == w.stuckWith || w.hurried() || w.farOff() ||
 		!hasLease && !w.busy && now.Before(w.leaseAt) {
 		return nil
 	}
-	for key, n := range w.queue.names {
+	for key, n := range w.names {
 		if !w.owns(n) && !w.follows(n) {
 			claims = append(claims, &store.Change{
 				If: []clientv3.Cmp{clientv3.Compare(clientv3.Value(key), "<", w.ticket)}, Unless: true,
@@ -237,10 +225,11 @@ func (w *Wait) Claims(hasLease bool) (claims []*store.Change) {
 
 // Claimed records the outcome of a change that Claims returned.
 func (w *Wait) Claimed(claim *store.Change, out store.Outcome) {
-	n := w.name(claim.Put[0].Key)
+	n := w.names[claim.Put[0].Key]
 	if n.ticket, n.hint, n.hintedAt, n.free = w.ticket, out.Revision, time.Now(), 0; !out.Wrote {
 		n.ticket, n.hint = string(out.Found[0].Value), out.Found[0].ModRevision
 	}
+	w.names[claim.Put[0].Key] = n
 }
 
 // SetBack keeps the call from taking hints for a pause, which grows from nothing to half a minute.
@@ -251,7 +240,7 @@ func (w *Wait) SetBack() {
 
 // Hints counts the hints that are this wait's own.
 func (w *Wait) Hints() (own int) {
-	for _, n := range w.queue.names {
+	for _, n := range w.names {
 		if w.owns(n) {
 			own++
 		}
@@ -261,7 +250,7 @@ func (w *Wait) Hints() (own int) {
 
 // Yielding reports whether the call is leaving a free name to its runner-up.
 func (w *Wait) Yielding() bool {
-	for _, n := range w.queue.names {
+	for _, n := range w.names {
 		if w.follows(n) && n.token == 0 {
 			return true
 		}
@@ -285,7 +274,7 @@ func (w *Wait) Pause(watching bool) time.Duration {
 		pause = max(time.Second, now.Sub(w.changedAt)) // These reads only check that it is still the runner-up, and grow ever rarer.
 	}
 	pause = max(pause, task.Jitter(time.Duration(w.queue.all.Len())*pollCost))
-	for _, n := range w.queue.names {
+	for _, n := range w.names {
 		if w.follows(n) && n.token == 0 && n.free < staleAfter {
 			pause = min(pause, staleAfter-n.free)
 		}

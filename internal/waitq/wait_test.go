@@ -71,18 +71,39 @@ func TestRunnerUpThatLeavesANameFreeIsPassedAfterLessThanASecond(t *testing.T) {
 	})
 }
 
-func TestNextHeadDoesNotWaitOutTheSameStaleHintAgain(t *testing.T) {
+func TestCallsWithShortLimitsOutwaitAStaleHintTogether(t *testing.T) {
 	faketime.Test(t, func(t *testing.T) {
-		dead, freed := hint(refusedAt(10, a)), time.Now()
-		q, _ := new(waitq.Queues).Join(a, false)
-		q.NewWait(freed, time.Time{}, false, 0).See(a, kvs{nil}, kvs{dead}, 21, 0)
-		time.Sleep(700 * time.Millisecond)
-		w := q.NewWait(freed, time.Time{}, true, 21)
-		for w.See(a, kvs{nil}, kvs{dead}, 21, 0); w.GivesWay(a); w.See(a, kvs{nil}, kvs{dead}, 21, 0) {
-			time.Sleep(w.Pause(false))
+		const ms = time.Millisecond
+		var queues waitq.Queues
+		gaveWay := func(ahead *mvccpb.KeyValue) (time.Duration, []string) {
+			q, _ := queues.Join(a, false)
+			defer q.Leave()
+			w := q.NewWait(time.Now(), time.Now().Add(400*ms), false, 0)
+			for w.See(a, kvs{nil}, kvs{ahead}, 21, 0); w.GivesWay(a); w.See(a, kvs{nil}, kvs{ahead}, 21, 0) {
+				time.Sleep(w.Pause(false))
+			}
+			var grant store.Change
+			w.Constrain(&grant, a)
+			return time.Since(w.Began), grant.Delete
 		}
-		if time.Since(freed) != 800*time.Millisecond {
-			t.Errorf("the name was free for %v", time.Since(freed))
+		dead := hint(refusedAt(10, a))
+		for i, want := range []time.Duration{300 * ms, 300 * ms, 200 * ms} {
+			if took, deleted := gaveWay(dead); took != want || (deleted != nil) != (i == 2) {
+				t.Errorf("call %d gave way for %v, and deletes %v", i, took, deleted)
+			}
+		}
+		if took, _ := gaveWay(&mvccpb.KeyValue{Value: dead.Value, ModRevision: 200}); took != 300*ms {
+			t.Errorf("a call gave way to a new hint for %v", took)
+		}
+	})
+}
+
+func TestOneStalledReadDoesNotEndAWaitsPatience(t *testing.T) {
+	faketime.Test(t, func(t *testing.T) {
+		ahead, w := hint(refusedAt(10, a)), refusedAt(20, a)
+		w.Deadline = time.Now().Add(9 * time.Second)
+		if w.See(a, kvs{nil}, kvs{ahead}, 21, 2500*time.Millisecond); !w.GivesWay(a) {
+			t.Error("with 9 s left it goes before the runner-up")
 		}
 	})
 }
@@ -230,7 +251,7 @@ func TestQueueServesItsCallersInOrderAndThenGoes(t *testing.T) {
 				if q.Lead(context.Background()) {
 					served = append(served, i)
 					time.Sleep(time.Second)
-					q.Yield(true)
+					q.Yield()
 				}
 			}()
 			synctest.Wait()
