@@ -141,36 +141,7 @@ func TestMustHoldPartitionedLeaderCostsNoLockAndUnderFiveSeconds(t *testing.T) {
 // oneElection is the longest that etcd takes to elect a leader at the first try: twice its timeout, and the vote.
 const oneElection = 2200 * time.Millisecond
 
-// A timing is how long the slowest acquire of a trial took, and what it had to wait for that no client can hurry.
-type timing struct{ slowest, election, stalled time.Duration }
-
-// run repeats a trial, twice at most, if the acquires missed their time because etcd needed several tries to elect a
-// leader, or by less than the machine stood still. A lost lock or an error fails the test in any trial.
 func (f memberFault) run(b *bed, c contender) {
-	t := f.trial(b, c)
-	if !c.asserted {
-		return
-	}
-	for range 2 {
-		splitVote := f.leader && t.election > oneElection
-		if t.slowest < f.slowest || !splitVote && t.slowest-t.stalled >= f.slowest {
-			break
-		}
-		b.report(f.name+": a trial repeated", "%s, election %s, machine stalled %s",
-			seconds(t.slowest), seconds(t.election), seconds(t.stalled))
-		again := newBed(b.T, b.version, b.cfg)
-		again.compared = b.compared
-		if b.login {
-			again.enablePassword()
-		}
-		t = f.trial(again, c)
-	}
-	if t.slowest >= f.slowest {
-		b.Errorf("the slowest acquire took %v, want under %v", t.slowest, f.slowest)
-	}
-}
-
-func (f memberFault) trial(b *bed, c contender) timing {
 	acquirers := c.users(b, b.config(), attemptTimeout)
 	holds := holdAll(b, c.users(b, b.config(), attemptTimeout))
 	time.Sleep(defaultTTL / 3) // everyone has renewed
@@ -197,7 +168,11 @@ func (f memberFault) trial(b *bed, c contender) timing {
 	election := time.Since(began)
 	time.Sleep(5*time.Second - election)
 	stop()
-	t := timing{load.slowest, election, stalled()}
+	// No client can hurry a machine that stands still, or an election that needs more than one try.
+	excused := stalled()
+	if f.leader {
+		excused = max(excused, election-oneElection)
+	}
 	// A new leader starts every lease afresh, so an unrenewed one shows only a whole TTL after the election.
 	time.Sleep(time.Until(began.Add(election + pastTheLease + time.Second)))
 
@@ -209,7 +184,7 @@ func (f memberFault) trial(b *bed, c contender) timing {
 	}
 	if !c.asserted {
 		b.report(f.name+": attempts that failed or timed out", "%d", load.failures)
-		return t
+		return
 	}
 	if f.leader {
 		b.report(f.name+": etcd's election", "%s", seconds(election))
@@ -217,8 +192,10 @@ func (f memberFault) trial(b *bed, c contender) timing {
 	if lost > 0 {
 		b.Errorf("%d locks were lost", lost)
 	}
+	if load.slowest-excused >= f.slowest {
+		b.Errorf("the slowest acquire took %v, of which %v is excused; want under %v", load.slowest, excused, f.slowest)
+	}
 	b.must(load.err)
-	return t
 }
 
 // acquireLoad has users take and release free locks, each about four times a second.
