@@ -10,7 +10,8 @@ import (
 //
 // If the lock ended while work was running, the error is an [*InterruptedError], even if work returned nil. If only the
 // release fails, Do returns work's own result, so that the caller does not repeat finished work, and the Client keeps
-// trying to delete the record. Once ctx has ended, Do waits at most 250 ms for that release.
+// trying to delete the record. Once ctx has ended, Do waits at most 250 ms for that release, except during the minimum
+// hold of [WithMinHold], when it waits up to 5 s.
 func (c *Client) Do(ctx context.Context, name string, work func(context.Context, Token) error, opts ...Option) error {
 	return c.DoAll(ctx, []string{name}, work, opts...)
 }

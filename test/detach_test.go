@@ -360,7 +360,7 @@ func TestLocksOfADeadProcessGoThoughOneOfThemIsRenewedElsewhere(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: 4 * time.Second})
 	locks, other := r.lockMany(100), r.rival()
-	detached := r.detach(locks[0])
+	detached, lease := r.detach(locks[0]), r.leaseOf(locks[1].Grant().Name)
 	noError(t, r.Close())
 	eventually(t, "the others to go", func() bool {
 		_, err := other.Renew(t.Context(), detached)
@@ -372,6 +372,7 @@ func TestLocksOfADeadProcessGoThoughOneOfThemIsRenewedElsewhere(t *testing.T) {
 		<-time.After(often) // The pace of the renewals.
 		return len(r.stored()) == 1
 	})
+	equal(t, "the keepalives of the dead process's lease", other.keptAlive(lease), 0)
 	equal(t, "the detached grant's hold", r.holds(detached.Name, detached.Token), true)
 }
 
