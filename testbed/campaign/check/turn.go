@@ -85,7 +85,9 @@ func (f *facts) keptItsPlace(c *call, by history.Time) bool {
 		return false
 	}
 	silent := slices.ContainsFunc(f.byKind[history.Fault], func(e history.Event) bool {
-		return strings.HasPrefix(e.Detail, "silence-watches "+c.Process+" ") && e.Start <= by && e.At >= c.At
+		kind, target, _ := strings.Cut(e.Detail, " ")
+		worker, _, _ := strings.Cut(target, " ")
+		return (kind == "silence-watches" || kind == "compact-watches") && worker == c.Process && e.Start <= by && e.At >= c.At
 	})
 	return c.Op != history.OpDoAll && !silent || !slices.ContainsFunc(c.Names, func(name string) bool {
 		var free time.Duration

@@ -57,6 +57,16 @@ func TestWaitersHaveTheirTurn(t *testing.T) {
 			s.serve(200, 6010, third, acquire)
 			s.add(7000, history.Event{Kind: history.Fault, Start: ms(100), Detail: "silence-watches  to [0]"}) // Its worker has no name.
 		}},
+		"passed on a free name, with a watch that is held back until a compaction": {then: func(s *story) {
+			s.serve(3000, 5900, second, acquire)
+			s.serve(200, 6010, third, acquire)
+			s.add(7000, history.Event{Kind: history.Fault, Start: ms(100), Detail: "compact-watches "})
+		}},
+		"passed on a free name, while another worker's watch is silent": {broken: true, then: func(s *story) {
+			s.serve(3000, 5900, second, acquire)
+			s.serve(200, 6010, third, acquire)
+			s.add(7000, history.Event{Kind: history.Fault, Start: ms(100), Detail: "compact-watches w9"})
+		}},
 		"refused for a hint alone": {broken: true, then: func(s *story) {
 			s.callWith(5100, 5200, acquire, history.Event{Outcome: history.Held})
 		}},

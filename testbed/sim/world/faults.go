@@ -1,6 +1,7 @@
 package world
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math/rand/v2"
@@ -233,7 +234,7 @@ func (in injection) compactWatches() string {
 	defer k.link.Set(model.Trouble{})
 	k.link.Set(model.Trouble{HoldWatches: true})
 	time.Sleep(in.length)
-	return in.operate(k.name, func(ctx context.Context) (bool, error) {
+	compacted := in.operate(k.name, func(ctx context.Context) (bool, error) {
 		now, err := in.operator.Get(ctx, "/")
 		if err != nil {
 			return false, err
@@ -242,6 +243,7 @@ func (in injection) compactWatches() string {
 		k.link.Set(model.Trouble{Refused: true})
 		return true, err
 	})
+	return cmp.Or(compacted, k.name+" without the compaction") // The watches were silent all the same.
 }
 
 func risk(mishap model.Mishap) func(injection) string {
