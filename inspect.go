@@ -61,7 +61,7 @@ func (c *Client) inspect(ctx context.Context, name string) (Record, error) {
 			return Record{}, err
 		}
 		if grantOf(name, reads[0].Found) != record.Grant {
-			return Record{}, ErrNotHeld
+			return c.inspect(ctx, name) // The name need never have been free, since a record can move to another lease.
 		}
 	}
 	return record, nil

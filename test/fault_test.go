@@ -57,6 +57,11 @@ func listsKeys(message any) bool {
 	return req.GetKeys()
 }
 
+func looksUpALease(message any) bool {
+	_, ok := message.(*pb.LeaseTimeToLiveRequest)
+	return ok
+}
+
 func grantsALease(message any) bool {
 	_, ok := message.(*pb.LeaseGrantRequest)
 	return ok

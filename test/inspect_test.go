@@ -2,6 +2,7 @@ package test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"runtime"
 	"slices"
@@ -40,6 +41,31 @@ func TestInspectShowsTheHolderAndTheTimeLeft(t *testing.T) {
 	if record.ExpiresIn < longTTL-soon || record.ExpiresIn > longTTL {
 		t.Fatalf("ExpiresIn is %v", record.ExpiresIn)
 	}
+}
+
+func TestInspectNeverCallsALockFreeThatMovedOffALeaseWhichThenEnded(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	lock, inspector := r.lock("x", etcdlock.WithNote("why")), r.rival()
+	first := r.leaseOf("x")
+	caught, send := make(chan struct{}), make(chan struct{})
+	inspector.beforeFirst(looksUpALease, func(any) {
+		close(caught)
+		<-send
+	})
+	var record etcdlock.Record
+	inspected := later(func() (err error) {
+		record, err = inspector.Inspect(within(t, soon), "x")
+		return err
+	})
+	await(t, "the lease to be looked up", caught)
+	_, detached := lock.Detach()
+	_, revoked := r.etcd.Revoke(t.Context(), first)
+	close(send)
+	noError(t, errors.Join(detached, revoked, inspected()))
+	equal(t, "the grant", record.Grant, lock.Grant())
+	equal(t, "the note", record.Note, "why")
+	equal(t, "whether time is left", record.ExpiresIn > 0, true)
 }
 
 func TestListSkipsKeysThatAreNotRecords(t *testing.T) {
