@@ -127,7 +127,7 @@ func (h *Hub) add(key string, sub *subscriber) (stop func()) {
 }
 
 // audit runs while there are followers. Each round reads etcd's revision, and asks the stream how far it has got. If
-// the stream has not reached that revision by the next round, the followers are told to read for themselves.
+// the stream does not soon report that revision, the followers are told to read for themselves.
 func (h *Hub) audit(last int64) {
 	tell := func(wanted func(*subscriber) bool) {
 		h.mu.Lock()
@@ -136,20 +136,18 @@ func (h *Hub) audit(last int64) {
 		notify(due, false)
 	}
 	all := func(*subscriber) bool { return true }
-	for pause, slow := auditEvery, false; task.Sleep(h.cfg.Life, task.Jitter(pause/2)+pause/4); {
+	for pause, slow := auditEvery, false; task.Sleep(h.cfg.Life, task.Jitter(pause/2)); {
 		h.mu.Lock()
-		followers, s, lagging := h.followers, h.stream, h.heard < last
-		h.auditing, h.heard = followers > 0, max(h.heard, last)
+		followers, s := h.followers, h.stream
+		h.auditing = followers > 0
 		h.mu.Unlock()
 		if followers == 0 {
 			return
 		}
-		if pause = max(auditEvery, time.Duration(followers)*readCost); lagging {
-			tell(func(sub *subscriber) bool { return sub.after < last })
-		}
+		pause = max(auditEvery, time.Duration(followers)*readCost)
 
 		// The followers hear early of what may be an outage, but only once, because their reads would keep a slow etcd slow.
-		wasSlow := slow
+		wasSlow, sent := slow, time.Now()
 		overdue := time.AfterFunc(auditEvery, func() {
 			if !wasSlow {
 				tell(all)
@@ -160,9 +158,21 @@ func (h *Hub) audit(last int64) {
 			tell(all)
 		}
 		if err == nil {
-			if last = revision; s != nil {
-				s.requestProgress()
-			}
+			last = revision
+		}
+
+		// The stream's member may be a little behind the member that was read, and the stream's answer takes a round trip.
+		roundTrip := min(time.Since(sent), auditEvery/2)
+		if task.Sleep(h.cfg.Life, pause/8) && s != nil {
+			s.requestProgress()
+		}
+		task.Sleep(h.cfg.Life, pause/8+roundTrip)
+		h.mu.Lock()
+		lagging := h.heard < last
+		h.heard = max(h.heard, last)
+		h.mu.Unlock()
+		if lagging {
+			tell(func(sub *subscriber) bool { return sub.after < last })
 		}
 	}
 }

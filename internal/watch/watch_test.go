@@ -399,6 +399,19 @@ func TestFollowersReadOnlyWhileTheWatchLagsOrEtcdFails(t *testing.T) {
 	}
 }
 
+func TestFollowerOfASilentWatchIsToldWithinASecondAndAQuarter(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.revision = 1000
+		f.hub.Follow("a", 1000, f.counter("a", 1000))
+		for i := range 200 {
+			time.Sleep(time.Duration(i) * 7 * time.Millisecond) // So that changes meet each phase of the check.
+			f.with(func() { f.revision++ })
+			time.Sleep(1250 * time.Millisecond)
+			f.wantHeard("a@1000", i+1)
+		}
+	})
+}
+
 func TestStreamThatLogsInIsKeptForTenMinutes(t *testing.T) {
 	onFakeTime(t, func(_ *testing.T, f *fixture) {
 		f.etcd.Username = "root"
