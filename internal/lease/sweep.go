@@ -73,7 +73,7 @@ func (l *lease) startSweep() {
 // out, or the Client or the etcd client has been closed: etcd then deletes the keys when the lease ends.
 func (l *lease) keepSweeping() {
 	m := l.manager
-	pauses := task.Backoff(10*time.Millisecond, min(l.renewEvery(), 3*time.Second))
+	pauses := task.Backoff(10*time.Millisecond, min(l.renewEvery(), time.Second)) // New suspects wait out a pause too.
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for l.list || len(l.suspects) > 0 {

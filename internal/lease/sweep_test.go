@@ -50,6 +50,19 @@ func TestAbandonedRecordIsDeletedWithoutTheListHoweverOftenThatFails(t *testing.
 	})
 }
 
+func TestSweepThatHasLongFailedTriesAgainWithinASecondAndAHalf(t *testing.T) {
+	for i := range 20 { // So that the recovery meets each phase of the pauses.
+		onFakeTime(t, func(_ *testing.T, f *fixture) {
+			f.script.writeErr = hedge.ErrNoAnswer
+			f.hold(time.Hour, "a").Abandon(0)
+			time.Sleep(time.Minute + time.Duration(i)*200*time.Millisecond)
+			f.with(func(s *script) { s.writeErr = nil })
+			time.Sleep(1500*time.Millisecond + time.Microsecond)
+			f.wantDeleted("a")
+		})
+	}
+}
+
 func TestAbandonedRecordIsDeletedFromTheLeaseThatItMovedTo(t *testing.T) {
 	onFakeTime(t, func(_ *testing.T, f *fixture) {
 		h := f.hold(ttl, "a")
