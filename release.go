@@ -185,10 +185,10 @@ func (c *Client) remove(ctx context.Context, g Grant, records []string, ch *stor
 	if err != nil || out.Wrote {
 		return err
 	}
-	// A failed compare is rare, so the records are read only now and not in every release. A record that is older than
+	// A failed compare is rare, so the records are read only now and not in every release. A record that was created before
 	// this call proves that none of its attempts deleted anything.
 	reads, _ := c.store.ReadForSweep(ctx, records...)
-	i := slices.IndexFunc(reads, func(read store.Read) bool { return read.Found != nil && read.Found.ModRevision <= before })
+	i := slices.IndexFunc(reads, func(read store.Read) bool { return read.Found != nil && read.Found.CreateRevision <= before })
 	switch {
 	case i < 0 && unknown:
 		return nil

@@ -163,6 +163,18 @@ func TestDetachKnowsTheMoveOfItsOwnUnansweredAttempt(t *testing.T) {
 	equal(t, "the new token's hold", r.holds("x", r.detach(lock).Token), true)
 }
 
+func TestReleaseOfAReplacedTokenIsALossEvenAfterAnUnansweredAttempt(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	lock, other := r.lock("x"), r.rival()
+	old := lock.Grant()
+	other.warm()
+	g := r.detach(lock)
+	other.loseNextReply("Txn")
+	isError(t, other.Release(within(t, soon), old), etcdlock.ErrLost)
+	equal(t, "the new token's hold", r.holds("x", g.Token), true)
+}
+
 func TestDetachThatEtcdRefusesLeavesTheLockHeld(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
