@@ -99,9 +99,9 @@ func (h *Hub) add(key string, sub *subscriber) (stop func()) {
 	}
 	h.subscribers[key][sub] = struct{}{}
 	h.usedAt = time.Now()
-	var missed bool
+	missed := sub.follows && sub.after < h.heard // The audit will not report those revisions again.
 	if h.stream != nil {
-		missed = h.stream.cover(key).missed(sub)
+		missed = h.stream.cover(key).missed(sub) || missed
 	} else if !h.running && h.cfg.Life.Err() == nil {
 		h.running = true
 		h.cfg.Tasks.Go(h.run)
@@ -164,7 +164,7 @@ func (h *Hub) audit(last int64) {
 		// The stream's member may be a little behind the member that was read, and the stream's answer takes a round trip.
 		roundTrip := min(time.Since(sent), auditEvery/2)
 		if task.Sleep(h.cfg.Life, pause/8) && s != nil {
-			s.requestProgress()
+			h.cfg.Tasks.Go(s.requestProgress) // It blocks while the etcd client reopens the stream.
 		}
 		task.Sleep(h.cfg.Life, pause/8+roundTrip)
 		h.mu.Lock()

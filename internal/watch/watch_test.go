@@ -412,6 +412,20 @@ func TestFollowerOfASilentWatchIsToldWithinASecondAndAQuarter(t *testing.T) {
 	})
 }
 
+func TestFollowerThatJoinsASilentWatchLateIsToldOfWhatTheOthersHaveHeard(t *testing.T) {
+	onFakeTime(t, func(_ *testing.T, f *fixture) {
+		f.revision = 1001
+		f.hub.Follow("a", 1000, f.counter("a", 1000))
+		time.Sleep(2 * time.Second)
+		f.wantHeard("a@1000", 1)
+		f.hub.Follow("b", 1000, f.counter("b", 1000))
+		f.hub.Follow("b", 1001, f.counter("b", 1001))
+		time.Sleep(2 * time.Second)
+		f.wantHeard("b@1000", 1)
+		f.wantHeard("b@1001", 0)
+	})
+}
+
 func TestStreamThatLogsInIsKeptForTenMinutes(t *testing.T) {
 	onFakeTime(t, func(_ *testing.T, f *fixture) {
 		f.etcd.Username = "root"
