@@ -400,7 +400,7 @@ func TestFollowersReadOnlyWhileTheWatchLagsOrEtcdFails(t *testing.T) {
 }
 
 func TestFollowerOfASilentWatchIsToldWithinASecondAndAQuarter(t *testing.T) {
-	onFakeTime(t, func(t *testing.T, f *fixture) {
+	onFakeTime(t, func(_ *testing.T, f *fixture) {
 		f.revision = 1000
 		f.hub.Follow("a", 1000, f.counter("a", 1000))
 		for i := range 200 {
