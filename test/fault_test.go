@@ -57,11 +57,6 @@ func listsKeys(message any) bool {
 	return req.GetKeys()
 }
 
-func looksUpALease(message any) bool {
-	_, ok := message.(*pb.LeaseTimeToLiveRequest)
-	return ok
-}
-
 func grantsALease(message any) bool {
 	_, ok := message.(*pb.LeaseGrantRequest)
 	return ok

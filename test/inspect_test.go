@@ -48,20 +48,16 @@ func TestInspectNeverCallsALockFreeThatMovedOffALeaseWhichThenEnded(t *testing.T
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	lock, inspector := r.lock("x", etcdlock.WithNote("why")), r.rival()
 	first := r.leaseOf("x")
-	caught, send := make(chan struct{}), make(chan struct{})
-	inspector.beforeFirst(looksUpALease, func(any) {
-		close(caught)
-		<-send
-	})
+	open := inspector.block("LeaseTimeToLive")
 	var record etcdlock.Record
 	inspected := later(func() (err error) {
 		record, err = inspector.Inspect(within(t, soon), "x")
 		return err
 	})
-	await(t, "the lease to be looked up", caught)
+	eventually(t, "the lease to be looked up", func() bool { return inspector.sent("LeaseTimeToLive") > 0 })
 	_, detached := lock.Detach()
 	_, revoked := r.etcd.Revoke(t.Context(), first)
-	close(send)
+	open()
 	noError(t, errors.Join(detached, revoked, inspected()))
 	equal(t, "the grant", record.Grant, lock.Grant())
 	equal(t, "the note", record.Note, "why")
