@@ -22,8 +22,8 @@ import (
 // Timeout is how long a request may go unanswered before etcd counts as unavailable.
 const Timeout = 5 * time.Second
 
-// maxStaleAuth is how often a request may meet an outdated auth revision. A change of roles in mid-request causes that
-// error once, but a token that the etcd client cannot refresh causes it for ever.
+// maxStaleAuth is how often a request's auth token may be refused. A good token is refused if roles change in mid-request,
+// or by a member that has yet to apply its login. A token that the etcd client cannot refresh is refused for ever.
 const maxStaleAuth = 3
 
 // requireLeader makes a member that has no leader refuse at once. It replaces the caller's metadata, which is meant for
@@ -123,16 +123,16 @@ func (r *request[T]) supervise(ctx context.Context, first, deadline time.Time) r
 		next.Stop()
 	}
 	var probed <-chan struct{}
-	var allowed, staleAuth int // attempts that may start without new evidence; ErrAuthOldRevisions so far
+	var allowed, refusals int // attempts that may start without new evidence; refusals of the auth token so far
 	for !h.closed() {
 		select {
 		case res := <-r.results:
 			if r.running--; res.answered {
 				return r.hearOut(ctx, res, time.Since(first))
 			}
-			if errors.Is(res.err, rpctypes.ErrAuthOldRevision) {
-				if staleAuth++; staleAuth == maxStaleAuth {
-					return result[T]{err: Permanent(fmt.Errorf("the auth token is out of date; log in again: %w", res.err))}
+			if staleAuth(res.err) {
+				if refusals++; refusals == maxStaleAuth {
+					return result[T]{err: Permanent(fmt.Errorf("etcd refuses the auth token; log in again: %w", res.err))}
 				}
 			}
 			if ctx.Err() == nil {

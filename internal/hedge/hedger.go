@@ -15,8 +15,7 @@ type Hedger struct {
 	Delay time.Duration
 	// Tasks owns the goroutines of hedged attempts and of probes.
 	Tasks *task.Group
-	// Probe makes a request that costs etcd little, and that it answers only when it can also serve writes. If it is
-	// nil, slow requests are hedged with no evidence that etcd is answering.
+	// Probe makes a request that costs etcd little, and that it answers only when it can also serve writes.
 	Probe func(context.Context) error
 	// Closed, if set, reports whether the connection has been closed for good.
 	Closed func() bool
@@ -75,7 +74,7 @@ func (h *Hedger) answered(sent time.Time, err error) bool {
 func (h *Hedger) overtaken(sent time.Time) (grace time.Duration, ok bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return min(h.slowest, h.Delay*3/2), h.Probe == nil || h.newest.After(sent)
+	return min(h.slowest, h.Delay*3/2), h.newest.After(sent)
 }
 
 // probe finds out whether etcd is answering, and returns a channel that is closed once it is. All slow requests share
