@@ -242,27 +242,32 @@ func (c *Client) grant(ctx context.Context, req *acquireRequest, t target, began
 		req.wait.Constrain(txn, t.hints())
 	}
 	sent := time.Now()
-	out, mayExist, err := l.reservation.Put(ctx, began, txn)
+	out, unknown, err := l.reservation.Put(ctx, began, txn)
 	if err == nil && !out.Wrote && txn.Else == nil {
 		out, err = c.read(ctx, t)
 	}
 
-	// 3. The token is the records' mod revision. If records were found, a hedged attempt of this same request may have put them.
-	token := out.Revision
-	if err == nil && !out.Wrote {
-		mayExist = mayExist || slices.ContainsFunc(out.Found[:len(l.records)], l.reservation.Carries)
-		if token, err = c.adopt(ctx, l, out, floor); err == nil && token == 0 {
-			if err = c.inTheWay(req, t, out, sent); err == nil {
-				err = c.deleteUnowned(ctx, l, out.Found[:len(l.records)])
-			}
-		}
+	// 3. The token is the records' mod revision. Records that were found are this call's only if it has an unanswered attempt.
+	var token int64
+	var found []*mvccpb.KeyValue
+	if out.Wrote {
+		token = out.Revision
+	} else if err == nil {
+		found = out.Found[:len(l.records)]
 	}
-	if err == nil {
-		if mayExist = true; token <= floor {
-			err = store.Rewound("token", token, floor)
-		} else {
-			err = l.begin(ctx, req, sent, token)
+	if found != nil && unknown {
+		token, err = c.adopt(ctx, l, found, floor)
+	}
+	switch {
+	case err != nil:
+	case token == 0:
+		if err = c.inTheWay(req, t, out, sent); err == nil {
+			err = c.deleteUnowned(ctx, l, found)
 		}
+	case token <= floor:
+		err = store.Rewound("token", token, floor)
+	default:
+		err = l.begin(ctx, req, sent, token)
 	}
 
 	// 4. A call that returns no lock leaves none behind.
@@ -272,7 +277,11 @@ func (c *Client) grant(ctx context.Context, req *acquireRequest, t target, began
 			req.wait.Forget(txn.Delete...)
 		}
 		return l, nil
-	case mayExist:
+	case token != 0 && req.anyOne && req.wait != nil: // If the DoAny went on at once, it could take a second name.
+		swept := l.reservation.Abandon(0)
+		task.Await(context.Background(), swept, clearWait)
+		task.Await(ctx, swept, hedge.Timeout)
+	case token != 0 || unknown || slices.ContainsFunc(found, l.reservation.Carries):
 		task.Await(context.Background(), l.reservation.Abandon(0), clearWait)
 	default:
 		l.reservation.Drop()
@@ -283,8 +292,7 @@ func (c *Client) grant(ctx context.Context, req *acquireRequest, t target, began
 // adopt returns the token of the records that a grant found, if they are just what it would have put, and otherwise 0.
 // The records must be newer than floor, the latest revision seen when their keys were reserved. Otherwise a sweep or an
 // earlier lock's release might be about to delete them.
-func (c *Client) adopt(ctx context.Context, l *Lock, out store.Outcome, floor int64) (token int64, _ error) {
-	records := out.Found[:len(l.records)]
+func (c *Client) adopt(ctx context.Context, l *Lock, records []*mvccpb.KeyValue, floor int64) (token int64, _ error) {
 	if records[0] == nil || records[0].ModRevision <= floor {
 		return 0, nil
 	}

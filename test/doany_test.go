@@ -14,6 +14,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdlock/etcdlock"
+	"github.com/etcdlock/etcdlock/internal/task"
 )
 
 func TestDoAnyFillsEverySlotAndThenNamesAHolder(t *testing.T) {
@@ -116,6 +117,34 @@ func TestSecondNameThatALateCopyGivesDoAnyIsSweptAway(t *testing.T) {
 	r.awaitFree(rival.Grant().Name)
 	equal(t, "the token's hold on its own name", r.holds(j.Name, j.Token), true)
 	noError(t, j.finish())
+}
+
+func TestDoAnyWhoseGrantCameTooLateTakesNoOtherNameUntilThatRecordIsGone(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: 2 * time.Second})
+	lease := r.warm()
+	r.dropKeepalives.Store(true)
+	r.intercept(func(ctx context.Context, _ string, message any) error {
+		if anyDelete(message) { // The sweep is slower than a new attempt would be.
+			task.Sleep(ctx, time.Second)
+		}
+		return nil
+	})
+	_, err := shared.Client().KeepAlive(t.Context(), lease) // The record must not just go with its lease.
+	noError(t, err)
+	_, deliver := r.holdReply(func(message any) bool { return puts(r.key("x"))(message) || puts(r.key("y"))(message) })
+	done := later(func() error {
+		return r.DoAny(within(t, soon), []string{"x", "y"}, func(context.Context, etcdlock.Grant) error {
+			if stored := r.stored(); len(stored) != 1 {
+				return fmt.Errorf("the records are %v", stored)
+			}
+			return nil
+		})
+	})
+	eventually(t, "the lease's deadline", func() bool { return r.Stats().Leases == 0 })
+	r.dropKeepalives.Store(false)
+	deliver()
+	noError(t, done())
 }
 
 func TestDoAnyIsASemaphoreWithATokenForEachSlot(t *testing.T) {

@@ -4,6 +4,7 @@ package test
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -54,7 +55,9 @@ func TestRecordThatASweepHasJudgedIsNeverTakenForAGrant(t *testing.T) {
 	caught, _ := r.holdFirst(anyDelete)
 	old := r.orphan("x", lease)
 	await(t, "the sweep's delete", caught)
-	lock := r.lock("x")
+	r.holdFirst(puts(r.key("x"))) // Only a call with an unanswered attempt adopts anything.
+	lock, err := r.TryAcquire(t.Context(), "x")
+	noError(t, err)
 	equal(t, "the token's being new", lock.Token() > old, true)
 	r.resend(r.firstSent(anyDelete))
 	noError(t, lock.Release(t.Context()))
@@ -93,6 +96,7 @@ func TestCallAdoptsOnlyTheRecordThatItWouldHavePut(t *testing.T) {
 				opts = append(opts, etcdlock.WithNote(c.wantNote))
 			}
 			var found atomic.Int64
+			r.holdFirst(puts(r.key("x"))) // The records that the hedged attempt finds could be this attempt's.
 			r.beforeFirst(puts(r.key("x")), func(any) {
 				resp, err := shared.Client().Txn(t.Context()).Then(late...).Commit()
 				noError(t, err)
@@ -111,10 +115,24 @@ func TestCallAdoptsOnlyTheRecordThatItWouldHavePut(t *testing.T) {
 	}
 }
 
+// Others may have seen that record, and its token, before the call began.
+func TestCallWhoseAttemptsWereAllAnsweredAdoptsNoRecordOfAnEarlierCall(t *testing.T) {
+	t.Parallel()
+	mostly(t, func() error { // A pause makes the Client send a second attempt.
+		r := newRig(t, etcdlock.Config{Holder: "a", TTL: longTTL})
+		old := r.orphan("x", r.warm())
+		if token := r.lock("x").Token(); token <= old {
+			return fmt.Errorf("the token is %d, and the earlier record had %d", token, old)
+		}
+		return nil
+	})
+}
+
 func TestDoAllAdoptsNoSetOfWhichOnlyPartIsThere(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{Holder: "a", TTL: longTTL})
 	r.orphan("x", r.warm())
+	r.holdFirst(puts(r.key("x")))
 	j := r.begin(byDoAll("x", "y"))
 	equal(t, "both records' being there", r.holds("x", j.Token) && r.holds("y", j.Token), true)
 }

@@ -34,8 +34,12 @@ var patches = map[Defect]patch{
 	"key-reserved-twice": {check.Tokens, false, []edit{
 		{reservationGo, "m.find(records...); other != nil", "m.find(records...); false"},
 	}},
-	"adopts-other-holder": {check.Linearizable, false, []edit{{"acquire.go", " || string(kv.Value) != l.holder", ""}}},
+	"adopts-other-holder": {check.Linearizable, false, []edit{
+		{"acquire.go", "found != nil && unknown", "found != nil"},
+		{"acquire.go", " || string(kv.Value) != l.holder", ""},
+	}},
 	"adopts-other-lease": {check.Tokens, false, []edit{
+		{"acquire.go", "found != nil && unknown", "found != nil"},
 		{"acquire.go", "!l.reservation.Has(kv, token) ||", "kv == nil || kv.ModRevision != token ||"},
 	}},
 	"any-takes-two": {check.Sets, true, []edit{{"acquire.go", "		var lock *Lock\n", `		var lock *Lock
