@@ -46,5 +46,5 @@ func (c *Client) Cmp(name string, token Token) clientv3.Cmp {
 	if token < 1 {
 		token = -1 // An absent key has a mod revision of 0.
 	}
-	return store.HasRevision(recordKey(c.cfg.Prefix, name), int64(token))
+	return store.HasRevision(c.Key(name), int64(token))
 }

@@ -46,7 +46,7 @@ func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 		task.Sleep(waiting, pause)
 	}
 	var changed []int
-	for failures := 0; waiting.Err() == nil; {
+	for pauses := task.Backoff(100*time.Millisecond, 600*time.Millisecond); waiting.Err() == nil; {
 		sent := time.Now()
 		request, cancel := req.bound(ctx)
 		h.queue.Asking()
@@ -67,7 +67,7 @@ func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 			if h.takeHints(waiting) {
 				h.queue.Answered(err, 0, 0)
 			}
-			failures = 0
+			pauses.Reset()
 			readFirst, changed = h.awaitChance(waiting)
 			continue
 		case errors.Is(err, rpctypes.ErrTooManyOps) && !req.noHints:
@@ -83,8 +83,8 @@ func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 			err = errSilent
 		}
 		h.queue.Answered(err, 0, 0)
-		task.Sleep(waiting, task.Jitter(min(100*time.Millisecond<<min(failures, 3), 600*time.Millisecond)))
-		failures, readFirst, changed = failures+1, true, nil
+		task.Sleep(waiting, pauses.NextBackOff())
+		readFirst, changed = true, nil
 	}
 	return nil, nil
 }
@@ -204,10 +204,7 @@ func (h *head) watch(on bool) {
 			h.mu.Lock()
 			defer h.mu.Unlock()
 			changed[i] = deleted
-			select {
-			case wake <- struct{}{}:
-			default:
-			}
+			task.Poke(wake)
 		}))
 	}
 }

@@ -37,34 +37,31 @@ func (c *Client) Inspect(ctx context.Context, name string) (record Record, err e
 }
 
 func (c *Client) inspect(ctx context.Context, name string) (Record, error) {
-	key := recordKey(c.cfg.Prefix, name)
-	reads, err := c.store.Read(ctx, key, note.Key(c.cfg.Prefix, name))
-	if err != nil {
-		return Record{}, err
-	}
-	found := reads[0].Found
-	if found == nil {
-		return Record{}, ErrNotHeld
-	}
-	record := Record{Grant: grantOf(name, found)}
-	record.Note, record.Since = note.Read(reads[1].Found, found.ModRevision)
-	if found.Lease == 0 {
-		return record, nil
-	}
-	state, err := c.store.Lease(ctx, clientv3.LeaseID(found.Lease), false)
-	if err != nil {
-		return Record{}, err
-	}
-	// If etcd does not know the lease, either it ended after the read or a former leader answered. Reading again tells which.
-	if record.ExpiresIn = state.Left; state.TTL == 0 {
-		if reads, err = c.store.Read(ctx, key); err != nil {
+	for doubted := (Grant{}); ; {
+		reads, err := c.store.Read(ctx, c.Key(name), note.Key(c.cfg.Prefix, name))
+		if err != nil {
 			return Record{}, err
 		}
-		if grantOf(name, reads[0].Found) != record.Grant {
-			return c.inspect(ctx, name) // The name need never have been free, since a record can move to another lease.
+		found := reads[0].Found
+		if found == nil {
+			return Record{}, ErrNotHeld
 		}
+		record := Record{Grant: grantOf(name, found)}
+		record.Note, record.Since = note.Read(reads[1].Found, found.ModRevision)
+		if found.Lease == 0 || record.Grant == doubted {
+			return record, nil
+		}
+		state, err := c.store.Lease(ctx, clientv3.LeaseID(found.Lease), false)
+		if err != nil {
+			return Record{}, err
+		}
+		if record.ExpiresIn = state.Left; state.TTL > 0 {
+			return record, nil
+		}
+		// Either the lease ended after the read, or a former leader answered, so read again. Even if the lease has ended, the
+		// name need never have been free, since a record can move to another lease.
+		doubted = record.Grant
 	}
-	return record, nil
 }
 
 // List yields the locks that are held, shard by shard and by name within each. It reads the first 1,000 locks of every

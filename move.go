@@ -21,7 +21,6 @@ import (
 
 var (
 	errLeaseUnfit     = fmt.Errorf("%w: the lease that the lock was to move to has ended, or is in use", ErrUnavailable)
-	errMayHaveLapsed  = fmt.Errorf("%w: an unanswered attempt may have moved it, to a lease that has ended since", ErrLost)
 	errMoveUnanswered = fmt.Errorf("%w: etcd did not confirm its move to a lease of its own", ErrLost)
 )
 
@@ -134,8 +133,7 @@ func (l *Lock) endMove(to *lease.Detached, token int64, unknown bool, err error)
 	case errors.Is(ended, ErrClosed): // A Release may come much later, when the sweep has long since freed the name.
 		l.release.done, l.release.result = true, &endedError{names: l.names, cause: errMoveUnanswered}
 	case errors.Is(ended, ErrReleased): // A Release is waiting, and must not mistake the move for a loss.
-		l.release.leftToSweep = true
-		l.report(EventReleased, nil)
+		l.release.mayHaveMoved = true
 	}
 	return l.reservation.Abandon(to.ID), context.Cause(l.ctx)
 }
@@ -144,18 +142,16 @@ func (l *Lock) inMinHold() bool { return time.Now().Before(l.takenUntil) }
 
 // moveToLapsingLease keeps the name taken until the minimum hold has passed, whatever becomes of this process. If the
 // Client is still open when the hold ends, it deletes the keys then, without waiting for the lease to expire.
-func (l *Lock) moveToLapsingLease(ctx context.Context) error {
+func (l *Lock) moveToLapsingLease(ctx context.Context) (unknown bool, _ error) {
 	c := l.client
 	id, forget, err := c.leases.Lapsing(ctx, l.takenUntil)
 	if err != nil {
-		return err
+		return false, err
 	}
 	token, unknown, err := l.move(ctx, id)
 	switch {
 	case errors.Is(err, errLeaseUnfit):
 		forget()
-	case errors.Is(err, ErrLost) && unknown && !l.inMinHold():
-		return errMayHaveLapsed
 	case err == nil:
 		c.tasks.Go(func() {
 			if task.Sleep(c.life, time.Until(l.takenUntil)) {
@@ -163,7 +159,7 @@ func (l *Lock) moveToLapsingLease(ctx context.Context) error {
 			}
 		})
 	}
-	return err
+	return unknown, err
 }
 
 // keepMoving retries after moveToLapsingLease has failed. Until a move succeeds, the records stay owned, on the Client's lease.
@@ -173,7 +169,7 @@ func (l *Lock) keepMoving() {
 	ctx, cancel := context.WithDeadline(c.life, l.takenUntil)
 	defer cancel()
 	for task.Sleep(ctx, pauses.NextBackOff()) {
-		err := l.moveToLapsingLease(ctx)
+		_, err := l.moveToLapsingLease(ctx)
 		if err == nil {
 			l.reservation.Drop()
 			return

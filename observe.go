@@ -28,7 +28,7 @@ func (c *Client) Observe(ctx context.Context, name string) iter.Seq2[Grant, erro
 			yield(Grant{}, err)
 			return
 		}
-		o := observer{client: c, key: recordKey(c.cfg.Prefix, name), changed: make(chan struct{}, 1), stop: func() {}}
+		o := observer{client: c, key: c.Key(name), changed: make(chan struct{}, 1), stop: func() {}}
 		defer func() { o.stop() }()
 		var shown Grant
 		var outage bool
@@ -92,12 +92,7 @@ func (o *observer) next(ctx context.Context) (store.Read, error) {
 		return store.Read{}, store.Rewound("revision", read.Revision, o.revision)
 	}
 	if o.revision == 0 {
-		o.stop = o.client.watches.Follow(o.key, read.Revision, func(bool) {
-			select {
-			case o.changed <- struct{}{}:
-			default:
-			}
-		})
+		o.stop = o.client.watches.Follow(o.key, read.Revision, func(bool) { task.Poke(o.changed) })
 	}
 	o.revision = read.Revision
 	return read, nil

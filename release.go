@@ -23,11 +23,11 @@ const (
 
 // release is how far a Lock's release has got.
 type release struct {
-	running     chan struct{} // full while a Release or a Detach is running; guards the rest
-	attempted   bool
-	leftToSweep bool // the lock was released during a Detach, so its record may be on either lease
-	done        bool
-	result      error
+	running      chan struct{} // full while a Release or a Detach is running; guards the rest
+	attempted    bool
+	mayHaveMoved bool // a move's outcome is unknown, so the record may be on another lease, or have gone with that lease
+	done         bool
+	result       error
 }
 
 // Release ends the lock's context, and then frees the lock. It returns [ErrLost] if the lock had been lost. It may be
@@ -75,9 +75,6 @@ func (l *Lock) releaseEnded(ctx context.Context) error {
 		} else {
 			task.Await(context.Background(), l.reservation.Abandon(0), clearWait)
 		}
-	case r.leftToSweep:
-		r.result = l.client.explain(ctx, "release", l.names[0], l.removeMoved(ctx))
-		r.done = r.result == nil
 	default:
 		l.attemptRelease(ctx, errors.Is(cause, ErrReleased))
 	}
@@ -87,10 +84,8 @@ func (l *Lock) releaseEnded(ctx context.Context) error {
 // takeTurn waits until no other Release or Detach is running, and reports false if ctx ends first. If none is running
 // it succeeds even when ctx has ended, so that some call always deletes the record.
 func (r *release) takeTurn(ctx context.Context) bool {
-	select {
-	case r.running <- struct{}{}:
+	if task.Poke(r.running) {
 		return true
-	default:
 	}
 	select {
 	case r.running <- struct{}{}:
@@ -107,9 +102,15 @@ func (l *Lock) attemptRelease(ctx context.Context, endedByRelease bool) {
 	holding := l.inMinHold()
 	l.reservation.SetBusy(true)
 	if holding {
-		err = l.moveToLapsingLease(ctx)
+		var unknown bool
+		unknown, err = l.moveToLapsingLease(ctx)
+		r.mayHaveMoved = r.mayHaveMoved || unknown
 	} else {
-		err = c.remove(ctx, l.Grant(), l.records, &store.Change{If: l.stillOurs(), Delete: l.keys})
+		ours := l.stillOurs()
+		if r.mayHaveMoved { // A move changes the lease and the mod revision, but not the create revision.
+			ours = []clientv3.Cmp{clientv3.Compare(clientv3.CreateRevision(l.records[0]), "=", l.token.Load())}
+		}
+		err = c.remove(ctx, l.Grant(), l.records, &store.Change{If: ours, Delete: l.keys})
 	}
 	switch {
 	case err == nil:
@@ -126,7 +127,7 @@ func (l *Lock) attemptRelease(ctx context.Context, endedByRelease bool) {
 
 	// A missing record is no loss if an earlier call or attempt may have removed it, or if the lease may have run out since the
 	// hold ended.
-	if errors.Is(err, ErrLost) && (r.attempted || errors.Is(err, errMayHaveLapsed) || endedByRelease && l.reservation.Over()) {
+	if errors.Is(err, ErrLost) && (r.attempted || r.mayHaveMoved && !l.inMinHold() || endedByRelease && l.reservation.Over()) {
 		err = nil
 	}
 	r.done, r.result = err == nil || errors.Is(err, ErrLost), c.explain(ctx, "release", label(l.names), err)
@@ -134,16 +135,6 @@ func (l *Lock) attemptRelease(ctx context.Context, endedByRelease bool) {
 		r.attempted = true
 		l.report(releaseKind(err), r.result)
 	}
-}
-
-// removeMoved deletes the record from whichever lease it is on, since the sweep may not have deleted it yet. It
-// compares the record's create revision, which a move does not change, unlike the mod revision.
-func (l *Lock) removeMoved(ctx context.Context) error {
-	key := l.records[0]
-	_, _, err := l.client.store.Write(ctx, time.Now(), &store.Change{
-		If: []clientv3.Cmp{clientv3.Compare(clientv3.CreateRevision(key), "=", l.token.Load())}, Delete: l.keys,
-	})
-	return err
 }
 
 // stillOurs returns compares that hold while the records are this grant's. They check the lease as well as the token,
@@ -167,7 +158,7 @@ func (c *Client) Release(ctx context.Context, g Grant) error {
 	if err := g.check(); err != nil {
 		return err
 	}
-	key := recordKey(c.cfg.Prefix, g.Name)
+	key := c.Key(g.Name)
 	err := c.call(ctx, "release", g.Name, func(ctx context.Context) error {
 		return c.remove(ctx, g, []string{key}, &store.Change{
 			If:     []clientv3.Cmp{store.HasRevision(key, int64(g.Token)), clientv3.Compare(clientv3.Value(key), "=", g.Holder)},

@@ -26,8 +26,8 @@ var shardDirs = func() (dirs [Shards]string) {
 // shardDir is what the keys of one shard begin with.
 func shardDir(prefix string, shard int) string { return prefix + shardDirs[shard] }
 
-// recordKey does not clean the name as a path: "a" and "a/" are different locks.
-func recordKey(prefix, name string) string { return prefix + shardDirs[Shard(name)] + name }
+// Key returns the key of a name's record in etcd. The name is not cleaned as a path: "a" and "a/" are different locks.
+func (c *Client) Key(name string) string { return c.cfg.Prefix + shardDirs[Shard(name)] + name }
 
 // hintKey is the key of a lock's hint, which says which waiter goes next. Like every key that is not a record, it is
 // outside the shards' folders.
@@ -55,6 +55,3 @@ func splitKey(prefix, stored string) (namespace, key string, ok bool) {
 	}
 	return "", "", false
 }
-
-// Key returns the key of a name's record in etcd.
-func (c *Client) Key(name string) string { return recordKey(c.cfg.Prefix, name) }

@@ -97,6 +97,12 @@ func (r *rig) beforeFirst(match matcher, action func(message any)) {
 	})
 }
 
+// resetFirst keeps the first request that matches from etcd, and fails it with an error that leaves its outcome unknown.
+func (r *rig) resetFirst(match matcher) {
+	var taken atomic.Bool
+	r.fail(func(message any) bool { return match(message) && !taken.Swap(true) }, errReset)
+}
+
 // holdFirst keeps the first request that matches from etcd, until send is called. Later ones pass.
 func (r *rig) holdFirst(match matcher) (caught <-chan struct{}, send func()) {
 	var taken atomic.Bool

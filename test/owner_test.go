@@ -55,7 +55,7 @@ func TestRecordThatASweepHasJudgedIsNeverTakenForAGrant(t *testing.T) {
 	caught, _ := r.holdFirst(anyDelete)
 	old := r.orphan("x", lease)
 	await(t, "the sweep's delete", caught)
-	r.holdFirst(puts(r.key("x"))) // Only a call with an unanswered attempt adopts anything.
+	r.resetFirst(puts(r.key("x"))) // Only a call with an unanswered attempt adopts anything.
 	lock, err := r.TryAcquire(t.Context(), "x")
 	noError(t, err)
 	equal(t, "the token's being new", lock.Token() > old, true)
@@ -96,7 +96,7 @@ func TestCallAdoptsOnlyTheRecordThatItWouldHavePut(t *testing.T) {
 				opts = append(opts, etcdlock.WithNote(c.wantNote))
 			}
 			var found atomic.Int64
-			r.holdFirst(puts(r.key("x"))) // The records that the hedged attempt finds could be this attempt's.
+			r.resetFirst(puts(r.key("x"))) // The records that the next attempt finds could be this attempt's.
 			r.beforeFirst(puts(r.key("x")), func(any) {
 				resp, err := shared.Client().Txn(t.Context()).Then(late...).Commit()
 				noError(t, err)
@@ -132,7 +132,7 @@ func TestDoAllAdoptsNoSetOfWhichOnlyPartIsThere(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{Holder: "a", TTL: longTTL})
 	r.orphan("x", r.warm())
-	r.holdFirst(puts(r.key("x")))
+	r.resetFirst(puts(r.key("x")))
 	j := r.begin(byDoAll("x", "y"))
 	equal(t, "both records' being there", r.holds("x", j.Token) && r.holds("y", j.Token), true)
 }

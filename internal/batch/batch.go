@@ -7,6 +7,7 @@ package batch
 import (
 	"context"
 	"runtime"
+	"slices"
 	"sync"
 	"time"
 
@@ -27,15 +28,13 @@ type Batcher[Q, A any] struct {
 	Hedger *hedge.Hedger
 	// Send makes one attempt, and returns an answer for each request.
 	Send func(context.Context, []Q) ([]A, error)
-	// Slots is how many batches may be in flight at once.
+	// Slots is how many batches may be in flight at once. A slow batch keeps its slot until it is hedged, which happens only
+	// when etcd is answering other requests. So while etcd is slow for everyone, new requests stay in the queue, where they
+	// cost etcd nothing and are known not to have been applied.
 	Slots int
 	// Worth is how many requests must be queued to start a batch while another is in flight. Fewer requests wait for that
 	// batch to finish.
 	Worth int
-	// With HoldBack, a slow batch keeps its slot until it is hedged, which happens only when etcd is answering other
-	// requests. So while etcd is slow for everyone, new requests stay in the queue, where they cost etcd nothing and are
-	// known not to have been applied.
-	HoldBack bool
 	// Size, if set, says how much of [MaxSize] a request takes. Otherwise each takes 1.
 	Size func(Q) int
 	// Missed, if set, reports that an attempt changed nothing, perhaps because another attempt had.
@@ -43,11 +42,10 @@ type Batcher[Q, A any] struct {
 
 	mu        sync.Mutex
 	queue     []*request[Q, A]
-	taken     int  // slots
-	slow      int  // taken slots whose batches are slow
-	dequeuing bool // the newest batch has yet to take its requests
-	crowded   bool // the latest batch had several requests, so the next caller is unlikely to be alone
-	limit     int  // the largest size, if it was lowered
+	taken     []*time.Time // when each slot in use was taken, oldest first
+	dequeuing bool         // the newest batch has yet to take its requests
+	crowded   bool         // the latest batch had several requests, so the next caller is unlikely to be alone
+	limit     int          // the largest size, if it was lowered
 	limitedAt time.Time
 }
 
@@ -95,11 +93,12 @@ func (b *Batcher[Q, A]) Do(ctx context.Context, began time.Time, query Q) (answe
 	c := b.newCall(ctx, began, []Q{query})
 	r := &c.requests[0]
 	b.mu.Lock()
-	if len(b.queue) == 0 && !b.crowded && b.slow == 0 && b.taken < b.Slots {
-		s := b.takeSlot()
+	slow := len(b.taken) > 0 && time.Since(*b.taken[0]) >= b.Hedger.Delay
+	if len(b.queue) == 0 && !b.crowded && !slow && len(b.taken) < b.Slots {
+		free := b.takeSlot()
 		b.mu.Unlock()
-		b.deliver(ctx, []*request[Q, A]{r}, s.giveUp)
-		s.free()
+		b.deliver(ctx, []*request[Q, A]{r}, free)
+		free()
 	} else {
 		b.enqueue(c)
 		b.mu.Unlock()
@@ -181,14 +180,14 @@ func (b *Batcher[Q, A]) enqueue(c *call[Q, A]) {
 // launch starts a batch if a slot is free and worth using.
 func (b *Batcher[Q, A]) launch() {
 	limit := b.maxSize()
-	if b.dequeuing || len(b.queue) == 0 || b.taken >= min(b.Slots*MaxSize/limit, maxSlots) ||
-		b.taken > 0 && len(b.queue) < min(limit, b.Worth) {
+	if b.dequeuing || len(b.queue) == 0 || len(b.taken) >= min(b.Slots*MaxSize/limit, maxSlots) ||
+		len(b.taken) > 0 && len(b.queue) < min(limit, b.Worth) {
 		return
 	}
 	b.dequeuing = true
-	s := b.takeSlot()
+	free := b.takeSlot()
 	b.Hedger.Tasks.Go(func() {
-		defer s.free()
+		defer free()
 		runtime.Gosched() // Let all the callers that one reply has just woken queue up, so that they share this batch.
 		b.mu.Lock()
 		next := b.dequeue(&b.queue, b.maxSize())
@@ -196,9 +195,21 @@ func (b *Batcher[Q, A]) launch() {
 		b.launch()
 		b.mu.Unlock()
 		if next != nil {
-			b.deliver(next.ctx, next.requests, s.giveUp)
+			b.deliver(next.ctx, next.requests, free)
 		}
 	})
+}
+
+// takeSlot returns the function that frees the slot. That function takes b.mu itself, and may be called again.
+func (b *Batcher[Q, A]) takeSlot() (free func()) {
+	slot := new(time.Now())
+	b.taken = append(b.taken, slot)
+	return func() {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.taken = slices.DeleteFunc(b.taken, func(other *time.Time) bool { return other == slot })
+		b.launch()
+	}
 }
 
 func (b *Batcher[Q, A]) maxSize() int {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/etcdlock/etcdlock/internal/hedge"
 	"github.com/etcdlock/etcdlock/internal/store"
+	"github.com/etcdlock/etcdlock/internal/task"
 )
 
 // tickEvery is how often a lease looks at the clocks. A timer alone would not notice a suspend.
@@ -63,7 +64,7 @@ func (l *lease) run() {
 	term.From, term.TTL = granted.Sent, granted.TTL
 	m.mu.Lock()
 	if l.term.Store(&term); err == nil && l.ctx.Err() == nil {
-		l.id, l.extendedAt = granted.ID, time.Now()
+		l.id, l.extendedAt, l.sweptAt = granted.ID, time.Now(), term.From
 		l.ticker = time.AfterFunc(untilTick(&term), l.tick)
 	} else {
 		l.stop(cmp.Or(err, ErrAgain))
@@ -94,7 +95,6 @@ func (l *lease) renew() {
 	m := l.manager
 	renewal := store.Renewal{Lease: l.id, TTL: l.ttl, Failed: l.renewalFailed}
 	m.mu.Lock()
-	l.sweepIsDue() // Due from now, although the sweep starts only after this renewal.
 	for key, r := range l.keys {
 		if r.token != 0 && slices.Contains(r.records, key) {
 			renewal.Records, renewal.Newest = append(renewal.Records, key), max(renewal.Newest, r.token)
@@ -160,7 +160,7 @@ func (l *lease) tick() {
 		l.cancel()
 	}
 	// If sweeps keep failing, only the lease's end can remove the keys that they should have deleted.
-	l.retired = l.retired || !l.dueSince.IsZero() && time.Since(l.dueSince) > l.ttl
+	l.retired = l.retired || time.Since(l.sweptAt) > l.renewEvery()+l.ttl
 	idle := time.Since(l.idleSince)
 	if l.retired && len(l.keys) == 0 || l.size() == 0 && (idle >= mainIdle || idle >= otherIdle && !l.isMain()) {
 		l.stop(ErrAgain)
@@ -168,7 +168,7 @@ func (l *lease) tick() {
 	if term := l.term.Load(); l.check() == nil && m.cfg.Life.Err() == nil {
 		l.ticker.Reset(untilTick(term))
 		if term.age() > l.renewEvery() { // After a suspend the renewal's own timer is behind.
-			l.renewNow()
+			task.Poke(l.due)
 		}
 	}
 	m.mu.Unlock()
@@ -182,13 +182,6 @@ func (l *lease) tick() {
 }
 
 // The caller of each of the following holds the Manager's mutex.
-
-func (l *lease) renewNow() {
-	select {
-	case l.due <- struct{}{}:
-	default:
-	}
-}
 
 // check ends the lease if it is past its deadline, and says why it can no longer be trusted, if so.
 func (l *lease) check() error {

@@ -148,7 +148,7 @@ func (r *Reservation) Put(ctx context.Context, began time.Time, ch *store.Change
 // awaitExtension asks for a renewal, and reports whether any result came in time: a success, a failure or the lease's
 // end. The caller holds the Manager's mutex, which is let go meanwhile.
 func (l *lease) awaitExtension(ctx context.Context, within time.Duration) bool {
-	l.renewNow()
+	task.Poke(l.due)
 	extended := l.extended.next()
 	l.manager.mu.Unlock()
 	defer l.manager.mu.Lock()

@@ -37,7 +37,7 @@ type sweeper struct {
 	suspects map[string]clientv3.LeaseID
 	inFlight bool // a put that its caller gave up on may still be on its way through raft
 	swept    signal
-	dueSince time.Time // since when a sweep has been due without a full sweep succeeding; zero if none is due
+	sweptAt  time.Time // the start of the latest term that has had a full sweep
 }
 
 // suspect asks for a sweep of some keys, and returns a channel that is closed once the sweep has been tried. The caller
@@ -53,16 +53,8 @@ func (l *lease) suspect(keys []string, movedTo clientv3.LeaseID) <-chan struct{}
 	return l.swept.next()
 }
 
-// sweepIsDue's caller holds the Manager's mutex.
-func (l *lease) sweepIsDue() {
-	if l.dueSince.IsZero() {
-		l.dueSince = time.Now()
-	}
-}
-
 // startSweep's caller holds the Manager's mutex.
 func (l *lease) startSweep() {
-	l.sweepIsDue()
 	if !l.sweeping {
 		l.sweeping = true
 		l.manager.cfg.Tasks.Go(l.keepSweeping)
@@ -80,6 +72,7 @@ func (l *lease) keepSweeping() {
 		list, suspects, swept, inFlight := l.list, l.suspects, l.swept, l.inFlight && len(l.suspects) > 0
 		l.inFlight = l.inFlight && !inFlight
 		l.list, l.suspects, l.swept = false, nil, signal{}
+		term := l.term.Load()
 		m.mu.Unlock()
 		if inFlight {
 			l.queueBehindWrites(slices.Collect(maps.Keys(suspects))[0])
@@ -89,10 +82,8 @@ func (l *lease) keepSweeping() {
 		whole := list && err == nil && l.sweepListed() == nil
 		m.mu.Lock()
 
-		if whole && len(l.suspects) > 0 { // New suspects came during this sweep.
-			l.dueSince = time.Now()
-		} else if whole {
-			l.dueSince = time.Time{}
+		if whole {
+			l.sweptAt = term.From
 		}
 		if err == nil {
 			continue

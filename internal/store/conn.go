@@ -28,7 +28,7 @@ type conn struct {
 func (s *Store) newConn(dialled *grpc.ClientConn) *conn {
 	c := &conn{dialled: dialled, users: 1}
 	c.reads = &batch.Batcher[string, Read]{
-		Hedger: s.Hedger, Slots: 4, Worth: 16,
+		Hedger: s.Hedger, Slots: 4, Worth: 1,
 		Send: func(ctx context.Context, keys []string) ([]Read, error) { return s.sendReads(ctx, c, keys) },
 	}
 	return c

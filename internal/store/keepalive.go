@@ -48,21 +48,10 @@ func (s *Store) KeepAlive(ctx context.Context, id clientv3.LeaseID) (LeaseState,
 	})
 }
 
-// checkRenewable finds out before the first grant whether its lease could be renewed. It sends a keepalive for a random
-// lease ID, since any answer will do. In a burst one caller asks at a time.
+// checkRenewable finds out, before the first lease is made, whether a lease could be renewed. It sends a keepalive for a
+// random lease ID, since any answer will do.
 func (s *Store) checkRenewable(ctx context.Context) error {
 	if s.etcd.Username == "" || s.renewable.Load() {
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(ctx, hedge.Timeout)
-	defer cancel()
-	select {
-	case s.checking <- struct{}{}:
-		defer func() { <-s.checking }()
-	case <-ctx.Done():
-		return hedge.ErrNoAnswer
-	}
-	if s.renewable.Load() {
 		return nil
 	}
 	_, err := s.KeepAlive(ctx, newLeaseID())

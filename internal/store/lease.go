@@ -38,6 +38,9 @@ type Granted struct {
 // GrantLease makes a lease. The ID is chosen here, since each hedged attempt would otherwise make a lease of its own. The
 // etcd client's Grant takes no ID, so GrantLease calls gRPC directly.
 func (s *Store) GrantLease(ctx context.Context, ttl time.Duration) (Granted, error) {
+	if err := s.checkRenewable(ctx); err != nil {
+		return Granted{}, err
+	}
 	s.Cluster.commit()
 	var next atomic.Int64
 	next.Store(int64(newLeaseID()))

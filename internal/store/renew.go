@@ -111,16 +111,11 @@ func (s *Store) renewOn(ctx context.Context, c *conn, r Renewal) (Renewed, error
 	var keepalive LeaseState
 	first, answered := make(chan struct{}, 1), make(chan struct{})
 	keepAlive := func() {
-		state, err := s.keepAlive(ctx, c, r.Lease)
-		if err != nil {
+		if state, err := s.keepAlive(ctx, c, r.Lease); err != nil {
 			fail(err)
-			return
-		}
-		select {
-		case first <- struct{}{}:
+		} else if task.Poke(first) {
 			keepalive = state
 			close(answered)
-		default:
 		}
 	}
 	sent := time.Now()

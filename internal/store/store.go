@@ -50,8 +50,7 @@ type Store struct {
 	spare     atomic.Pointer[conn]   // the dialled connection that renews while the borrowed one is failing; set under mu
 	namespace atomic.Pointer[string] // what the etcd client puts before each key; nil until a lease's keys have shown it
 	dials     atomic.Uint32
-	renewable atomic.Bool   // a keepalive has been answered
-	checking  chan struct{} // full while checkRenewable is sending a keepalive
+	renewable atomic.Bool // a keepalive has been answered
 
 	mu       sync.Mutex
 	inquiry  *inquiry // the latest
@@ -61,7 +60,7 @@ type Store struct {
 
 // New does no I/O.
 func New(cfg Config) *Store {
-	s := &Store{cfg: cfg, etcd: cfg.Etcd, checking: make(chan struct{}, 1)}
+	s := &Store{cfg: cfg, etcd: cfg.Etcd}
 	s.Cluster = NewCluster(cfg.ClusterID, func() int { return len(s.endpoints()) }, func() { s.inquire(looked) })
 	send := func(ctx context.Context, keys []string) ([]Read, error) { return s.sendReads(ctx, s.borrowed, keys) }
 	s.Hedger = &hedge.Hedger{
@@ -79,7 +78,7 @@ func New(cfg Config) *Store {
 // newWriter allows two batches in flight: one for etcd to commit, and one that is on its way. More would only lengthen the
 // queue in which etcd's other users wait.
 func (s *Store) newWriter(send func(context.Context, []*Change) ([]Outcome, error)) *batch.Batcher[*Change, Outcome] {
-	return &batch.Batcher[*Change, Outcome]{Hedger: s.Hedger, Send: send, Slots: 2, Worth: 16, HoldBack: true, Size: (*Change).size}
+	return &batch.Batcher[*Change, Outcome]{Hedger: s.Hedger, Send: send, Slots: 2, Worth: 16, Size: (*Change).size}
 }
 
 // Closed reports whether the etcd client has been closed. Only the connection's state shows that promptly and reliably.

@@ -67,6 +67,16 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 	}
 }
 
+// Poke sends on a channel, unless its buffer is full. It reports whether it sent.
+func Poke(c chan<- struct{}) bool {
+	select {
+	case c <- struct{}{}:
+		return true
+	default:
+		return false
+	}
+}
+
 // Await reports whether done was closed within d, and before ctx ended.
 func Await(ctx context.Context, done <-chan struct{}, d time.Duration) bool {
 	select {
