@@ -327,6 +327,14 @@ func TestAStoppedJobGetsTheTERM(t *testing.T) {
 	p.wantExit(143, "")
 }
 
+func TestANestedRunOfTheSameNameSaysThatItWaitsForItself(t *testing.T) {
+	t.Parallel()
+	name := unique("nested")
+	p := start(t, cluster.Endpoints(), "run", name, binary, "run", "-w", "3", "-E", "0", name, "echo", "ran")
+	p.wantExit(0, "the run that started this command holds")
+	start(t, cluster.Endpoints(), "run", name, binary, "run", unique("inner"), "true").wantExit(0, "")
+}
+
 func TestASignalEndsTheWaitAndNoJobStarts(t *testing.T) {
 	t.Parallel()
 	name, link := unique("late"), cluster.Link()

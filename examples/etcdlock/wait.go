@@ -84,9 +84,14 @@ func (w *waiting) acquire(ctx context.Context, client *etcdlock.Client, name str
 	if bounded {
 		options = append(options, etcdlock.WithMaxWait(left))
 	}
-	if format := "waiting for %q, held by %q with token %d"; refused && w.verbose {
+	switch format := "waiting for %q, held by %q with token %d"; {
+	case !refused:
+	case name == os.Getenv("ETCDLOCK_NAME") && held.Token.String() == os.Getenv("ETCDLOCK_TOKEN"):
+		// This is no error, because a job may queue the next run in the background.
+		say("waiting for %q, which the run that started this command holds; if its job waits for this command, neither will end", name)
+	case w.verbose:
 		w.tell(format, name, held.Holder, held.Token)
-	} else if refused && term.IsTerminal(int(os.Stderr.Fd())) {
+	case term.IsTerminal(int(os.Stderr.Fd())):
 		say(format, name, held.Holder, held.Token)
 	}
 	ctx, stop := context.WithCancel(ctx)
