@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/etcdlock/etcdlock/internal/hedge"
+	"github.com/etcdlock/etcdlock/internal/task"
 )
 
 const (
@@ -49,112 +50,100 @@ type Batcher[Q, A any] struct {
 	limitedAt time.Time
 }
 
-// A call is one caller's pending requests.
-type call[Q, A any] struct {
-	batcher  *Batcher[Q, A]
-	ctx      context.Context
-	ended    <-chan struct{} // ctx.Done, asked for once, since a context's methods may take mutexes of their own
-	began    time.Time
-	requests []request[Q, A]
-	done     chan struct{} // closed when all are settled
-
-	// Guarded by the Batcher's mutex.
-	unsettled int
-	left      bool
+// A call is what one caller's requests share.
+type call struct {
+	ctx       context.Context
+	ended     <-chan struct{} // ctx.Done, asked for once, since a context's methods may take mutexes of their own
+	began     time.Time
+	unsettled int           // guarded by the Batcher's mutex
+	done      chan struct{} // closed when all are settled
 }
 
 // A request is one query and its answer. The Batcher's mutex guards all its fields except the first two.
 type request[Q, A any] struct {
-	call  *call[Q, A]
+	call  *call
 	query Q
 
 	answer     A
 	err        error // ErrNoAnswer until there is one
-	settled    bool
-	unanswered int // attempts that carried it, and that etcd may have applied or may yet
+	settled    bool  // answer and err are final
+	unanswered int   // attempts that carried it, and that etcd may have applied or may yet
 	batch      *batch[Q, A]
-}
-
-func (b *Batcher[Q, A]) newCall(ctx context.Context, began time.Time, queries []Q) *call[Q, A] {
-	c := &call[Q, A]{batcher: b, ctx: ctx, ended: ctx.Done(), began: began, unsettled: len(queries), done: make(chan struct{})}
-	c.requests = make([]request[Q, A], len(queries))
-	for i, query := range queries {
-		c.requests[i] = request[Q, A]{call: c, query: query, err: hedge.ErrNoAnswer}
-	}
-	return c
 }
 
 // Do makes one request, for a caller that has been waiting since began. If unknown is true, etcd may have applied, or
 // may still apply, an attempt other than the one that was answered. No attempt starts after Do has returned.
 func (b *Batcher[Q, A]) Do(ctx context.Context, began time.Time, query Q) (answer A, unknown bool, err error) {
-	if ctx.Err() != nil {
-		return answer, false, hedge.ErrNoAnswer
-	}
-	c := b.newCall(ctx, began, []Q{query})
-	r := &c.requests[0]
-	b.mu.Lock()
-	slow := len(b.taken) > 0 && time.Since(*b.taken[0]) >= b.Hedger.Delay
-	if len(b.queue) == 0 && !b.crowded && !slow && len(b.taken) < b.Slots {
-		free := b.takeSlot()
-		b.mu.Unlock()
-		b.deliver(ctx, []*request[Q, A]{r}, free)
-		free()
-	} else {
-		b.enqueue(c)
-		b.mu.Unlock()
-		c.await()
-	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	c.leave()
-	return r.answer, r.unanswered > 0, r.err
+	requests, unknown := b.run(ctx, began, query)
+	return requests[0].answer, unknown, requests[0].err
 }
 
 // DoAll makes one or more requests, and returns the answers in order, or the first error.
 func (b *Batcher[Q, A]) DoAll(ctx context.Context, queries ...Q) ([]A, error) {
-	c := b.newCall(ctx, time.Now(), queries)
-	b.mu.Lock()
-	b.enqueue(c)
-	b.mu.Unlock()
-	c.await()
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	c.leave()
-	answers := make([]A, len(c.requests))
-	for i := range c.requests {
-		if err := c.requests[i].err; err != nil {
+	requests, _ := b.run(ctx, time.Now(), queries...)
+	answers := make([]A, len(requests))
+	for i := range requests {
+		if err := requests[i].err; err != nil {
 			return nil, err
 		}
-		answers[i] = c.requests[i].answer
+		answers[i] = requests[i].answer
 	}
 	return answers, nil
 }
 
-// await returns when the call is settled, its context has ended, or etcd has been silent for too long.
-func (c *call[Q, A]) await() {
-	for h := c.batcher.Hedger; ; {
-		left := hedge.Timeout - h.Silence(c.began)
-		if left <= 0 {
-			return
+// run returns a settled request for each query. A lone request goes on the caller's goroutine if nothing is in its way.
+func (b *Batcher[Q, A]) run(ctx context.Context, began time.Time, queries ...Q) (_ []request[Q, A], unknown bool) {
+	c := &call{ctx: ctx, ended: ctx.Done(), began: began, unsettled: len(queries), done: make(chan struct{})}
+	requests := make([]request[Q, A], len(queries))
+	for i, query := range queries {
+		requests[i] = request[Q, A]{call: c, query: query, err: hedge.ErrNoAnswer}
+	}
+	if ctx.Err() != nil {
+		return requests, false
+	}
+
+	b.mu.Lock()
+	slow := len(b.taken) > 0 && time.Since(*b.taken[0]) >= b.Hedger.Delay
+	if len(requests) == 1 && len(b.queue) == 0 && !b.crowded && !slow && len(b.taken) < b.Slots {
+		free := b.takeSlot()
+		b.mu.Unlock()
+		b.deliver(ctx, []*request[Q, A]{&requests[0]}, free)
+		free()
+	} else {
+		for i := range requests {
+			b.queue = append(b.queue, &requests[i])
 		}
-		select {
-		case <-c.done:
+		b.launch()
+		b.mu.Unlock()
+		b.await(c)
+	}
+
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for i := range requests {
+		requests[i].leave()
+		unknown = unknown || requests[i].unanswered > 0
+	}
+	return requests, unknown
+}
+
+// await returns when the call is settled, its context has ended, or etcd has been silent for too long.
+func (b *Batcher[Q, A]) await(c *call) {
+	for c.ctx.Err() == nil {
+		if left := hedge.Timeout - b.Hedger.Silence(c.began); left <= 0 || task.Await(c.ctx, c.done, left) {
 			return
-		case <-c.ended:
-			return
-		case <-time.After(left):
 		}
 	}
 }
 
-// leave withdraws the call's requests. The caller holds the Batcher's mutex.
-func (c *call[Q, A]) leave() {
-	c.left = true
-	for i := range c.requests {
-		if r := &c.requests[i]; r.batch != nil {
-			if r.batch.waiting--; r.batch.waiting == 0 {
-				r.batch.cancel()
-			}
+// The caller of each of the following holds b.mu.
+
+// leave withdraws a request whose caller is returning.
+func (r *request[Q, A]) leave() {
+	r.settle()
+	if r.batch != nil {
+		if r.batch.waiting--; r.batch.waiting == 0 {
+			r.batch.cancel()
 		}
 	}
 }
@@ -164,17 +153,8 @@ func (r *request[Q, A]) wanted() bool {
 	case <-r.call.ended:
 		return false
 	default:
-		return !r.settled && !r.call.left
+		return !r.settled
 	}
-}
-
-// The caller of each of the following holds b.mu.
-
-func (b *Batcher[Q, A]) enqueue(c *call[Q, A]) {
-	for i := range c.requests {
-		b.queue = append(b.queue, &c.requests[i])
-	}
-	b.launch()
 }
 
 // launch starts a batch if a slot is free and worth using.
@@ -213,7 +193,7 @@ func (b *Batcher[Q, A]) takeSlot() (free func()) {
 }
 
 func (b *Batcher[Q, A]) maxSize() int {
-	if b.limit == 0 || time.Since(b.limitedAt) > limitLasts {
+	if time.Since(b.limitedAt) > limitLasts {
 		return MaxSize
 	}
 	return b.limit

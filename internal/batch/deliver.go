@@ -84,7 +84,7 @@ func (b *Batcher[Q, A]) split(requests []*request[Q, A], err error) bool {
 	default:
 		return false
 	}
-	for rest := append([]*request[Q, A](nil), requests...); len(rest) > 0; {
+	for rest := slices.Clone(requests); len(rest) > 0; {
 		if part := b.dequeue(&rest, room); part != nil {
 			b.Hedger.Tasks.Go(func() { b.deliver(part.ctx, part.requests, func() {}) })
 		}

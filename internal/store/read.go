@@ -29,11 +29,7 @@ func (s *Store) Read(ctx context.Context, keys ...string) ([]Read, error) {
 	if err := s.await(ctx, looked); err != nil {
 		return nil, err
 	}
-	if len(keys) > 1 {
-		return s.reads.DoAll(ctx, keys...)
-	}
-	read, _, err := s.reads.Do(ctx, time.Now(), keys[0])
-	return []Read{read}, err
+	return s.reads.DoAll(ctx, keys...)
 }
 
 // Revision reads etcd's revision.
