@@ -7,6 +7,7 @@ package store
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -18,20 +19,30 @@ import (
 
 // A conn is the borrowed connection or a dialled one.
 type conn struct {
-	dialled *grpc.ClientConn // nil for the borrowed connection
+	grpc *grpc.ClientConn
 	// The reads of renewals and sweeps are apart from the others, so that no crowd of waiters can delay them.
 	reads *batch.Batcher[string, Read]
-	users int    // guarded by the Store's mutex; a dialled connection is closed when its last user lets go
-	close func() // for a dialled connection
+	users atomic.Int32
+	close func() // called when the last user lets go; the Store never lets go of the borrowed connection
 }
 
-func (s *Store) newConn(dialled *grpc.ClientConn) *conn {
-	c := &conn{dialled: dialled, users: 1}
-	c.reads = &batch.Batcher[string, Read]{
-		Hedger: s.Hedger, Slots: 4, Worth: 1,
-		Send: func(ctx context.Context, keys []string) ([]Read, error) { return s.sendReads(ctx, c, keys) },
-	}
+// newConn returns a connection that has one user.
+func (s *Store) newConn(cc *grpc.ClientConn, hangUp func()) *conn {
+	c := &conn{grpc: cc, close: hangUp}
+	c.reads = s.newReader(c, 4)
+	return c.use()
+}
+
+// use adds a user, who must letGo. The connection must still have another user.
+func (c *conn) use() *conn {
+	c.users.Add(1)
 	return c
+}
+
+func (c *conn) letGo() {
+	if c.users.Add(-1) == 0 {
+		c.close()
+	}
 }
 
 func (s *Store) endpoints() []string {
@@ -62,26 +73,19 @@ func (s *Store) dial(ctx context.Context, endpoint string) (*conn, error) {
 		if r.err != nil {
 			return nil, r.err
 		}
-		c := s.newConn(r.dialled)
 		stop := context.AfterFunc(s.etcd.Ctx(), func() { _ = r.dialled.Close() }) // Close it with the etcd client.
-		c.close = func() { stop(); _ = r.dialled.Close() }
-		return c, nil
+		return s.newConn(r.dialled, func() { stop(); _ = r.dialled.Close() }), nil
 	}
 }
 
 // renewing returns the connection that renewed last. The caller must letGo of it.
 func (s *Store) renewing() *conn {
-	if s.spare.Load() == nil {
-		return s.borrowed
+	if s.renewer.Load() == s.borrowed { // It is never closed, so no mutex need keep it open.
+		return s.borrowed.use()
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	c := s.spare.Load()
-	if c == nil {
-		return s.borrowed
-	}
-	c.users++
-	return c
+	return s.renewer.Load().use()
 }
 
 // clearing returns the connection for releases and sweeps, which is the connection that renews once the namespace is
@@ -89,57 +93,31 @@ func (s *Store) renewing() *conn {
 // must letGo of the result.
 func (s *Store) clearing() *conn {
 	if s.namespace.Load() == nil {
-		return s.borrowed
+		return s.borrowed.use()
 	}
 	return s.renewing()
 }
 
-func (s *Store) letGo(c *conn) {
-	if c == nil || c.dialled == nil {
-		return
-	}
-	s.mu.Lock()
-	c.users--
-	last := c.users == 0
-	s.mu.Unlock()
-	if last {
-		c.close()
-	}
-}
-
 // prefer makes c the connection that renews. The caller is one of its users.
 func (s *Store) prefer(c *conn) {
-	if c.dialled == nil {
-		c = nil
-	}
-	if s.spare.Load() == c {
+	if s.renewer.Load() == c {
 		return
 	}
 	s.mu.Lock()
-	if c != nil {
-		c.users++
-	}
-	old := s.spare.Swap(c)
+	old := s.renewer.Swap(c.use())
 	s.mu.Unlock()
-	s.letGo(old)
+	old.letGo()
 }
 
 // HangUp closes the spare connection, if there is one, once its requests have ended.
 func (s *Store) HangUp() { s.prefer(s.borrowed) }
 
-func (s *Store) grpcOf(c *conn) *grpc.ClientConn {
-	if c.dialled == nil {
-		return s.etcd.ActiveConnection()
-	}
-	return c.dialled
-}
-
 // kvOf puts back the namespace wrapper that a dialled connection bypasses.
 func (s *Store) kvOf(c *conn) clientv3.KV {
-	if c.dialled == nil {
+	if c == s.borrowed {
 		return s.etcd
 	}
-	kv := clientv3.NewKVFromKVClient(pb.NewKVClient(c.dialled), s.etcd)
+	kv := clientv3.NewKVFromKVClient(pb.NewKVClient(c.grpc), s.etcd)
 	if prefix := s.namespace.Load(); prefix != nil {
 		return namespace.NewKV(kv, *prefix)
 	}

@@ -199,8 +199,8 @@ func askEach[T any](ctx context.Context, s *Store, endpoints []string, ask func(
 		wg.Go(func() {
 			c, err := s.dial(ctx, endpoint)
 			if err == nil {
-				defer s.letGo(c)
-				answers[i], err = ask(ctx, c.dialled)
+				defer c.letGo()
+				answers[i], err = ask(ctx, c.grpc)
 			}
 			if errs[i] = rpctypes.Error(err); err == nil {
 				cutOff.Reset(stragglers)

@@ -65,7 +65,7 @@ func (s *Store) keepAlive(ctx context.Context, c *conn, id clientv3.LeaseID) (Le
 	if s.etcd.Username != "" {
 		send = unaryKeepAlive
 	}
-	resp, err := send(ctx, s.grpcOf(c), &pb.LeaseKeepAliveRequest{ID: int64(id)})
+	resp, err := send(ctx, c.grpc, &pb.LeaseKeepAliveRequest{ID: int64(id)})
 	if err != nil {
 		return LeaseState{}, err
 	}

@@ -67,14 +67,14 @@ func (s *Store) GrantLease(ctx context.Context, ttl time.Duration) (Granted, err
 func (s *Store) Lease(ctx context.Context, id clientv3.LeaseID, keys bool) (LeaseState, error) {
 	return hedge.DoFromMemory(ctx, s.Hedger, func(ctx context.Context) (LeaseState, error) {
 		c := s.renewing()
-		defer s.letGo(c)
+		defer c.letGo()
 		return s.lookUp(ctx, c, id, keys)
 	})
 }
 
 // lookUp goes past the etcd client's wrappers, so that the keys show which namespace they are in.
 func (s *Store) lookUp(ctx context.Context, c *conn, id clientv3.LeaseID, keys bool) (LeaseState, error) {
-	resp, err := pb.NewLeaseClient(s.grpcOf(c)).LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: int64(id), Keys: keys},
+	resp, err := pb.NewLeaseClient(c.grpc).LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: int64(id), Keys: keys},
 		grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(math.MaxInt32))
 	if err != nil {
 		return LeaseState{}, rpctypes.Error(err)

@@ -41,7 +41,7 @@ func (s *Store) Revision(ctx context.Context) (int64, error) {
 // ReadForSweep is Read on the connection for releases and sweeps, in batches that waiters' reads cannot delay.
 func (s *Store) ReadForSweep(ctx context.Context, keys ...string) ([]Read, error) {
 	c := s.clearing()
-	defer s.letGo(c)
+	defer c.letGo()
 	return c.reads.DoAll(ctx, keys...)
 }
 

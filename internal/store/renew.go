@@ -85,7 +85,7 @@ func (s *Store) connFor(ctx context.Context, attempt int) (*conn, error) {
 	case attempt == 0:
 		return s.renewing(), nil
 	case attempt%(len(endpoints)+1) == 0:
-		return s.borrowed, nil
+		return s.borrowed.use(), nil
 	default:
 		return s.dial(ctx, endpoints[s.dials.Add(1)%uint32(len(endpoints))])
 	}
@@ -96,7 +96,7 @@ func (s *Store) attemptRenewal(ctx context.Context, r Renewal, attempt int) (Ren
 	if err != nil {
 		return Renewed{}, err
 	}
-	defer s.letGo(c)
+	defer c.letGo()
 	renewed, err := s.renewOn(ctx, c, r)
 	if err == nil {
 		s.prefer(c)
@@ -123,7 +123,7 @@ func (s *Store) renewOn(ctx context.Context, c *conn, r Renewal) (Renewed, error
 
 	// On a dialled connection only the lease's list of keys can show the namespace. If the list does not show it, the
 	// reads guess that there is none.
-	guessing := c.dialled != nil && s.namespace.Load() == nil
+	guessing := c != s.borrowed && s.namespace.Load() == nil
 	if guessing && task.Await(ctx, answered, hedge.Timeout) {
 		_, _ = s.lookUp(ctx, c, r.Lease, true)
 		guessing = s.namespace.Load() == nil

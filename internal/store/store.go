@@ -47,7 +47,7 @@ type Store struct {
 	reads         *batch.Batcher[string, Read]
 
 	borrowed  *conn
-	spare     atomic.Pointer[conn]   // the dialled connection that renews while the borrowed one is failing; set under mu
+	renewer   atomic.Pointer[conn]   // the connection that renewed last; counts as a user of it, and is set under mu
 	namespace atomic.Pointer[string] // what the etcd client puts before each key; nil until a lease's keys have shown it
 	dials     atomic.Uint32
 	renewable atomic.Bool // a keepalive has been answered
@@ -62,22 +62,29 @@ type Store struct {
 func New(cfg Config) *Store {
 	s := &Store{cfg: cfg, etcd: cfg.Etcd}
 	s.Cluster = NewCluster(cfg.ClusterID, func() int { return len(s.endpoints()) }, func() { s.inquire(looked) })
-	send := func(ctx context.Context, keys []string) ([]Read, error) { return s.sendReads(ctx, s.borrowed, keys) }
-	s.Hedger = &hedge.Hedger{
-		Delay: cfg.HedgeDelay, Tasks: cfg.Tasks, Closed: s.Closed,
-		Probe: func(ctx context.Context) error { _, err := send(ctx, []string{cfg.ProbeKey}); return err },
-	}
-	s.borrowed = s.newConn(nil)
-	s.puts, s.deletes = s.newWriter(s.sendPuts), s.newWriter(s.sendDeletes)
+	probe := func(ctx context.Context) error { _, err := s.reads.Send(ctx, []string{cfg.ProbeKey}); return err }
+	s.Hedger = &hedge.Hedger{Delay: cfg.HedgeDelay, Tasks: cfg.Tasks, Closed: s.Closed, Probe: probe}
+	s.borrowed = s.newConn(s.etcd.ActiveConnection(), nil)
+	s.renewer.Store(s.borrowed.use())
+	s.puts, s.deletes = s.newWriter(s.borrowed.use), s.newWriter(s.clearing)
 	s.deletes.Missed = func(out Outcome) bool { return !out.Wrote }
-	// Ten slots let the 1,024 names of one call be read in one round trip.
-	s.reads = &batch.Batcher[string, Read]{Hedger: s.Hedger, Send: send, Slots: 10, Worth: 1}
+	s.reads = s.newReader(s.borrowed, 10) // Ten slots let the 1,024 names of one call be read in one round trip.
 	return s
 }
 
+func (s *Store) newReader(c *conn, slots int) *batch.Batcher[string, Read] {
+	send := func(ctx context.Context, keys []string) ([]Read, error) { return s.sendReads(ctx, c, keys) }
+	return &batch.Batcher[string, Read]{Hedger: s.Hedger, Send: send, Slots: slots, Worth: 1}
+}
+
 // newWriter allows two batches in flight: one for etcd to commit, and one that is on its way. More would only lengthen the
-// queue in which etcd's other users wait.
-func (s *Store) newWriter(send func(context.Context, []*Change) ([]Outcome, error)) *batch.Batcher[*Change, Outcome] {
+// queue in which etcd's other users wait. Each attempt goes by the connection that pick returns.
+func (s *Store) newWriter(pick func() *conn) *batch.Batcher[*Change, Outcome] {
+	send := func(ctx context.Context, changes []*Change) ([]Outcome, error) {
+		c := pick()
+		defer c.letGo()
+		return s.sendChanges(ctx, c, changes)
+	}
 	return &batch.Batcher[*Change, Outcome]{Hedger: s.Hedger, Send: send, Slots: 2, Worth: 16, Size: (*Change).size}
 }
 

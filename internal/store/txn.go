@@ -93,16 +93,6 @@ func gets(keys []string) []clientv3.Op {
 	return ops
 }
 
-func (s *Store) sendPuts(ctx context.Context, changes []*Change) ([]Outcome, error) {
-	return s.sendChanges(ctx, s.borrowed, changes)
-}
-
-func (s *Store) sendDeletes(ctx context.Context, changes []*Change) ([]Outcome, error) {
-	c := s.clearing()
-	defer s.letGo(c)
-	return s.sendChanges(ctx, c, changes)
-}
-
 // sendChanges sends one change as it is, and several nested in one transaction.
 func (s *Store) sendChanges(ctx context.Context, c *conn, changes []*Change) ([]Outcome, error) {
 	if len(changes) == 1 {

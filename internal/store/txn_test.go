@@ -44,7 +44,7 @@ func TestRequestsOnEtcd(t *testing.T) {
 	plain := func(*clientv3.Config) {}
 	send := func(t *testing.T, s *Store, changes ...*Change) []Outcome {
 		t.Helper()
-		outcomes, err := s.sendPuts(t.Context(), changes)
+		outcomes, err := s.puts.Send(t.Context(), changes)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -63,7 +63,7 @@ func TestRequestsOnEtcd(t *testing.T) {
 	})
 
 	run("a batch that puts a key twice is rejected, and so is split", 0, plain, func(t *testing.T, s *Store) {
-		if _, err := s.sendPuts(t.Context(), []*Change{take("", "twice"), take("", "twice")}); !hedge.Rejected(err) {
+		if _, err := s.puts.Send(t.Context(), []*Change{take("", "twice"), take("", "twice")}); !hedge.Rejected(err) {
 			t.Fatalf("got %v", err)
 		}
 	})
