@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -91,21 +92,13 @@ func (s *Store) connFor(ctx context.Context, attempt int) (*conn, error) {
 	}
 }
 
+// attemptRenewal sends the keepalive and the reads side by side. The first to fail ends the attempt.
 func (s *Store) attemptRenewal(ctx context.Context, r Renewal, attempt int) (Renewed, error) {
 	c, err := s.connFor(ctx, attempt)
 	if err != nil {
 		return Renewed{}, err
 	}
 	defer c.letGo()
-	renewed, err := s.renewOn(ctx, c, r)
-	if err == nil {
-		s.prefer(c)
-	}
-	return renewed, err
-}
-
-// renewOn sends the keepalive and the reads side by side. The first to fail ends the attempt.
-func (s *Store) renewOn(ctx context.Context, c *conn, r Renewal) (Renewed, error) {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	var keepalive LeaseState
@@ -134,7 +127,7 @@ func (s *Store) renewOn(ctx context.Context, c *conn, r Renewal) (Renewed, error
 	}
 	reads, err := c.reads.DoAll(ctx, keys...)
 	if err != nil {
-		fail(err)
+		return Renewed{}, cmp.Or(context.Cause(ctx), err)
 	}
 	// etcd is answering, so a keepalive that is still out has met a frozen member. Send another, which goes to the next member.
 	for wait := s.Hedger.Delay - time.Since(sent); !task.Await(ctx, answered, max(wait, s.Hedger.Delay/3)); wait = s.Hedger.Delay {
@@ -142,9 +135,6 @@ func (s *Store) renewOn(ctx context.Context, c *conn, r Renewal) (Renewed, error
 			return Renewed{}, context.Cause(ctx)
 		}
 		s.cfg.Tasks.Go(keepAlive)
-	}
-	if err != nil {
-		return Renewed{}, err
 	}
 
 	var term uint64
@@ -163,5 +153,6 @@ func (s *Store) renewOn(ctx context.Context, c *conn, r Renewal) (Renewed, error
 		}
 		s.namespace.CompareAndSwap(nil, new(""))
 	}
+	s.prefer(c)
 	return Renewed{Sent: sent, TTL: keepalive.TTL, Reads: reads[:len(r.Records)]}, nil
 }
