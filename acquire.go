@@ -141,42 +141,38 @@ func (c *Client) ask(ctx context.Context, req *acquireRequest, readFirst bool, c
 
 // askAny reads some of the names, and asks for the free ones in turn.
 func (c *Client) askAny(ctx context.Context, req *acquireRequest, indexes []int) (*Lock, error) {
-	records := make([]string, len(indexes))
+	some := target{make([]string, len(indexes)), make([]string, len(indexes))}
 	for i, index := range indexes {
-		records[i] = req.records[index]
+		some.names[i], some.keys[i] = req.names[index], req.records[index]
 	}
-	reads, err := c.store.Read(ctx, records...)
+	out, err := c.read(ctx, some)
 	if err != nil {
 		return nil, err
 	}
-	c.leases.Check(records, reads)
-	// A later watch must start at the oldest read's revision to miss no change, even if requests below see newer revisions.
-	oldest := slices.MinFunc(reads, func(a, b store.Read) int { return cmp.Compare(a.Revision, b.Revision) })
-	defer func() { req.revision = oldest.Revision }()
-	newest, lostRace := -1, false
-	for i, read := range reads {
-		if read.Found != nil && !c.leases.Unowned(read.Found) {
+	// A later watch must start at this read's revision to miss no change, even if requests below see newer revisions.
+	defer func() { req.revision = out.Revision }()
+	var lostRace error
+	for i, record := range out.Found {
+		if record != nil && !c.leases.Unowned(record) {
 			if req.wait != nil {
-				req.wait.Forget(hintKey(c.cfg.Prefix, req.names[indexes[i]]))
-			}
-			if newest < 0 || read.Found.ModRevision > reads[newest].Found.ModRevision {
-				newest = i
+				req.wait.Forget(hintKey(c.cfg.Prefix, some.names[i]))
 			}
 			continue
 		}
 		// Read again before trying to write if a race was lost, since the reads are then out of date, or if the name has an
 		// earlier waiter, since the write would most likely be refused.
 		t := c.targetOf(req, indexes[i], indexes[i]+1)
-		var lock *Lock
-		if lock, err = c.askFor(ctx, req, t, lostRace || req.wait != nil && req.wait.GivesWay(t.hints())); !stillWaiting(err) {
+		lock, err := c.askFor(ctx, req, t, lostRace != nil || req.wait != nil && req.wait.GivesWay(t.hints()))
+		if !stillWaiting(err) {
 			return lock, err
 		}
-		lostRace, req.lostRaces = true, req.lostRaces+1
+		lostRace, req.lostRaces = err, req.lostRaces+1
 	}
-	if lostRace {
-		return nil, err
+	if lostRace != nil {
+		return nil, lostRace
 	}
-	return nil, c.refuse(req, req.names[indexes[newest]], reads[newest].Found)
+	newest := slices.MaxFunc(out.Found, func(a, b *mvccpb.KeyValue) int { return cmp.Compare(a.ModRevision, b.ModRevision) })
+	return nil, c.refuse(req, some.names[slices.Index(out.Found, newest)], newest)
 }
 
 // askFor takes all of the target's names or none.
@@ -214,6 +210,7 @@ func (c *Client) read(ctx context.Context, t target) (store.Outcome, error) {
 	out := store.Outcome{Revision: reads[0].Revision}
 	for _, read := range reads {
 		out.Found = append(out.Found, read.Found)
+		out.Revision = min(out.Revision, read.Revision) // A watch that starts at the oldest read misses no change.
 	}
 	return out, nil
 }
