@@ -97,7 +97,7 @@ func (c *Client) acquire(ctx context.Context, req *acquireRequest, opts []Option
 			}
 			return err
 		}
-		lock, err = c.waitCounted(bound, req)
+		lock, err = c.wait(bound, req)
 		switch {
 		case stillWaiting(err) && ctx.Err() != nil:
 			return fmt.Errorf("%w: %w", ctx.Err(), err)

@@ -27,21 +27,15 @@ var (
 // stillWaiting reports whether err only means that a holder or an earlier waiter was in the way.
 func stillWaiting(err error) bool { return errors.Is(err, ErrHeld) || errors.Is(err, errQueued) }
 
-func (c *Client) waitCounted(ctx context.Context, req *acquireRequest) (*Lock, error) {
+// wait waits for the lock in its queue. If ctx or the request's time ends first, it returns the latest outcome.
+func (c *Client) wait(ctx context.Context, req *acquireRequest) (_ *Lock, err error) {
 	c.count(func(s *Stats) { s.Waiting++ })
-	lock, err := c.wait(ctx, req)
-	gaveUp := (stillWaiting(err) || errors.Is(err, ErrUnavailable)) && c.life.Err() == nil
-	c.count(func(s *Stats) {
+	defer c.count(func(s *Stats) {
 		s.Waiting--
-		if gaveUp {
+		if (stillWaiting(err) || errors.Is(err, ErrUnavailable)) && c.life.Err() == nil {
 			s.GaveUp++
 		}
 	})
-	return lock, err
-}
-
-// wait waits for the lock in its queue. If ctx or the request's time ends first, it returns the latest outcome.
-func (c *Client) wait(ctx context.Context, req *acquireRequest) (*Lock, error) {
 	waiting := ctx
 	if req.maxWait != nil {
 		var stop context.CancelFunc
