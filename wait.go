@@ -55,9 +55,11 @@ func (c *Client) wait(ctx context.Context, req *acquireRequest) (_ *Lock, err er
 		req.wait = nil
 	}
 
-	outage, err := c.latestOutcome(q)
-	switch {
-	case ctx.Err() == nil && !outage && (req.asked.IsZero() || errors.Is(err, errBehind)): // Ask once, ignoring hints.
+	latest := c.latestOutcome(q)
+	switch held, refused := errors.AsType[*HeldError](latest); {
+	case errors.Is(latest, ErrUnavailable):
+		return nil, latest
+	case ctx.Err() == nil && (req.asked.IsZero() || errors.Is(latest, errBehind)): // Ask once, ignoring hints.
 		req.asked = time.Time{}
 		request, cancel := req.bound(ctx)
 		defer cancel()
@@ -66,12 +68,15 @@ func (c *Client) wait(ctx context.Context, req *acquireRequest) (_ *Lock, err er
 			<-waiting.Done()
 		}
 		return lock, err
-	case !req.asked.IsZero() && errors.Is(err, errQueued) && !errors.Is(err, errBehind): // It asked, and got no answer.
-		return nil, hedge.ErrNoAnswer
-	case errors.Is(err, errBehind): // The name is going to an earlier waiter, which callers see as ErrHeld.
+	case refused:
+		return nil, new(*held) // Each caller gets its own.
+	case errors.Is(latest, errBehind): // The name is going to an earlier waiter, which callers see as ErrHeld.
 		return nil, c.heldError(Grant{Name: req.names[0]})
+	case errors.Is(latest, errQueued) && req.asked.IsZero():
+		return nil, latest
+	default: // Nothing is known, or the call asked and got no answer.
+		return nil, hedge.ErrNoAnswer
 	}
-	return nil, err
 }
 
 // awaitLead reports whether the caller became the head of its queue in time. If the head is leaving a free name to a
@@ -85,7 +90,7 @@ func (c *Client) awaitLead(ctx context.Context, q *waitq.Queue, behind bool) boo
 		at, _ := q.LastCall(deadline)
 		defer time.AfterFunc(time.Until(at), func() {
 			_, asleep := q.LastCall(deadline)
-			if outage, latest := c.latestOutcome(q); !outage && (asleep || errors.Is(latest, errBehind)) {
+			if latest := c.latestOutcome(q); errors.Is(latest, errBehind) || asleep && !errors.Is(latest, ErrUnavailable) {
 				cancel()
 			}
 		}).Stop()
@@ -105,21 +110,12 @@ func (req *acquireRequest) bound(ctx context.Context) (context.Context, context.
 	return context.WithDeadline(ctx, req.asked.Add(max(*req.maxWait-req.asked.Sub(req.began), answerWait)))
 }
 
-// latestOutcome returns the outcome of the queue's latest request, and whether the queue has seen an outage. Once etcd
-// has stopped answering, it returns the outage in place of an older refusal.
-func (c *Client) latestOutcome(q *waitq.Queue) (outage bool, _ error) {
+// latestOutcome returns the outcome of the queue's latest request, or nil if there is none. Once etcd has stopped answering,
+// it returns the outage in place of an older refusal.
+func (c *Client) latestOutcome(q *waitq.Queue) error {
 	overdue, latest := q.Outcome(2 * c.store.Hedger.Delay)
-	held, refused := errors.AsType[*HeldError](latest)
-	switch {
-	case errors.Is(latest, ErrUnavailable):
-		return true, latest
-	case overdue:
-		return true, errSilent
-	case refused:
-		return false, new(*held) // Each caller gets its own.
-	case latest != nil:
-		return false, latest
-	default:
-		return false, hedge.ErrNoAnswer
+	if overdue && !errors.Is(latest, ErrUnavailable) {
+		return errSilent
 	}
+	return latest
 }
