@@ -112,21 +112,21 @@ func (h *head) awaitChance(ctx context.Context) (readFirst bool, changed []int) 
 	h.watch(watching)
 
 	pause := req.wait.Pause(watching)
+	if !watching {
+		released := c.leases.Released(req.records)
+		if released == nil {
+			h.queue.Pausing(pause)
+		}
+		task.Await(ctx, released, pause)
+		return true, nil
+	}
 	var poll <-chan time.Time
 	if !req.anyOne || req.wait.Yielding() {
 		poll = time.After(pause)
 	}
-	var released <-chan struct{}
-	if !watching {
-		if released = c.leases.Released(req.records); released == nil {
-			h.queue.Pausing(pause)
-		}
-	}
 	select {
 	case <-h.wake:
 	case <-poll:
-		return true, nil
-	case <-released:
 		return true, nil
 	case <-ctx.Done():
 	}
@@ -136,10 +136,6 @@ func (h *head) awaitChance(ctx context.Context) (readFirst bool, changed []int) 
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	select {
-	case <-h.wake:
-	default:
-	}
 	defer clear(h.changed)
 	return len(req.names) > 1 || !h.changed[0], slices.Collect(maps.Keys(h.changed))
 }
@@ -203,8 +199,10 @@ func (h *head) watch(on bool) {
 		h.unwatch = append(h.unwatch, h.client.watches.Follow(key, h.req.revision, func(deleted bool) {
 			h.mu.Lock()
 			defer h.mu.Unlock()
+			if len(changed) == 0 { // One wake-up covers all changes until awaitChance takes them.
+				task.Poke(wake)
+			}
 			changed[i] = deleted
-			task.Poke(wake)
 		}))
 	}
 }
