@@ -47,7 +47,7 @@ func (c *Client) wait(ctx context.Context, req *acquireRequest) (_ *Lock, err er
 	deadline, _ := waiting.Deadline()
 	if seen := c.store.Cluster.Revision(); c.awaitLead(waiting, q, behind) {
 		defer q.Yield()
-		req.wait = q.NewWait(req.began, deadline, behind, seen)
+		req.wait = q.NewWait(req.began, deadline, seen)
 		h := head{client: c, req: req, queue: q}
 		if lock, err := h.lead(ctx, waiting); lock != nil || err != nil {
 			return lock, err

@@ -150,14 +150,14 @@ func (q *Queue) Answered(outcome error, revision int64, took time.Duration) {
 
 // NewWait begins the wait of a caller that has become the head. seen is the latest revision that the Client had seen
 // when the caller joined the queue.
-func (q *Queue) NewWait(began, deadline time.Time, behind bool, seen int64) *Wait {
+func (q *Queue) NewWait(began, deadline time.Time, seen int64) *Wait {
 	q.all.mu.Lock()
 	defer q.all.mu.Unlock()
 	w := &Wait{Began: began, Deadline: cmp.Or(deadline, began.Add(math.MaxInt64)), queue: q, names: map[string]name{}}
 	if q.all.contended == q.id && time.Since(q.all.contendedAt) <= lineLasts {
 		w.expected, w.roundTrip, q.roundTrip = q.all.line, q.all.roundTrip, max(q.roundTrip, q.all.roundTrip)
 	}
-	if behind && q.first != 0 || w.expected.time > 0 { // Its first request is delayed, so use an earlier revision.
+	if q.first != 0 || w.expected.time > 0 { // Its first request is delayed, so use an earlier revision.
 		w.revision = max(seen, q.first)
 	}
 	return w

@@ -183,7 +183,7 @@ func (w *Wait) Constrain(grant *store.Change, keys []string) {
 	}
 	for _, key := range keys {
 		switch n := w.names[key]; {
-		case n.hint == 0 || w.ticket == "":
+		case n.hint == 0:
 			grant.If = append(grant.If, store.HasRevision(key, 0))
 		case w.follows(n):
 			grant.If, grant.Delete = append(grant.If, store.HasRevision(key, n.hint)), append(grant.Delete, key)

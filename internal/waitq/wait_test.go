@@ -24,7 +24,7 @@ var (
 // refusedAt returns a wait for these names that found them held at a revision.
 func refusedAt(revision int64, keys []string) *waitq.Wait {
 	q, _ := new(waitq.Queues).Join(keys, false)
-	w := q.NewWait(time.Now(), time.Time{}, false, 0)
+	w := q.NewWait(time.Now(), time.Time{}, 0)
 	w.See(keys, slices.Repeat(kvs{held}, len(keys)), make(kvs, len(keys)), revision, 0)
 	return w
 }
@@ -78,7 +78,7 @@ func TestCallsWithShortLimitsOutwaitAStaleHintTogether(t *testing.T) {
 		gaveWay := func(ahead *mvccpb.KeyValue) (time.Duration, []string) {
 			q, _ := queues.Join(a, false)
 			defer q.Leave()
-			w := q.NewWait(time.Now(), time.Now().Add(400*ms), false, 0)
+			w := q.NewWait(time.Now(), time.Now().Add(400*ms), 0)
 			for w.See(a, kvs{nil}, kvs{ahead}, 21, 0); w.GivesWay(a); w.See(a, kvs{nil}, kvs{ahead}, 21, 0) {
 				time.Sleep(w.Pause(false))
 			}
@@ -165,7 +165,7 @@ func TestClientThatStoodInLineWaitsBeforeItAsksAgainUntilItMeetsNobody(t *testin
 		next := func(record, hint *mvccpb.KeyValue, waited time.Duration) (firstPause time.Duration) {
 			q, _ := queues.Join(a, false)
 			defer q.Leave()
-			w := q.NewWait(time.Now(), time.Time{}, false, 1000)
+			w := q.NewWait(time.Now(), time.Time{}, 1000)
 			firstPause = w.FirstPause()
 			time.Sleep(waited)
 			w.See(a, kvs{record}, kvs{hint}, 1100, 5*time.Millisecond)
@@ -183,7 +183,7 @@ func TestClientThatStoodInLineWaitsBeforeItAsksAgainUntilItMeetsNobody(t *testin
 		}
 		next(held, earlier, time.Minute)
 		q, _ := queues.Join(a, false)
-		if pause := q.NewWait(time.Now(), time.Now().Add(150*ms), false, 1000).FirstPause(); pause != 30*ms {
+		if pause := q.NewWait(time.Now(), time.Now().Add(150*ms), 1000).FirstPause(); pause != 30*ms {
 			t.Errorf("150 ms before its deadline, a call that is 5 ms from etcd pauses for %v", pause)
 		}
 	})
