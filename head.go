@@ -64,7 +64,7 @@ func (h *head) lead(ctx, waiting context.Context) (*Lock, error) {
 			return lock, nil
 		case stillWaiting(err):
 			h.queue.Answered(err, req.revision, took)
-			if h.takeHints(waiting) {
+			if !req.anyOne && h.takeHints(waiting) {
 				h.queue.Answered(err, 0, 0)
 			}
 			pauses.Reset()
@@ -144,9 +144,6 @@ func (h *head) awaitChance(ctx context.Context) (readFirst bool, changed []int) 
 // its place in line. takeHints reports whether etcd answered.
 func (h *head) takeHints(ctx context.Context) (answered bool) {
 	c, req := h.client, h.req
-	if req.anyOne {
-		return true
-	}
 	claims := req.wait.Claims(c.leases.Has(req.ttl))
 	if len(claims) == 0 {
 		return true
