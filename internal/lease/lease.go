@@ -27,13 +27,13 @@ type lease struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	made    chan struct{} // closed when the lease has an ID, or has failed
-	due     chan struct{} // asks for a renewal now
 	term    atomic.Pointer[Term]
 
 	id         clientv3.LeaseID
 	ticker     *time.Timer
 	awake      time.Duration // how much of its term this process was seen to be running
 	extendedAt time.Time     // when etcd's answer for the current term arrived
+	due        chan struct{} // asks for a renewal now; only run's goroutine replaces it
 	extended   signal
 	failure    error // of the renewal that is under way
 	err        error // why it was lost, or never made
@@ -72,21 +72,10 @@ func (l *lease) run() {
 	close(l.made)
 	m.mu.Unlock()
 
-	for l.awaitRenewal() {
+	for l.ctx.Err() == nil {
+		task.Await(l.ctx, l.due, l.renewEvery()-l.term.Load().age())
 		l.renew()
 	}
-}
-
-// awaitRenewal reports whether the lease should be renewed, once that is due.
-func (l *lease) awaitRenewal() bool {
-	select {
-	case <-time.After(l.renewEvery() - l.term.Load().age()):
-	case <-l.due:
-	case <-l.ctx.Done():
-	}
-	l.manager.mu.Lock()
-	defer l.manager.mu.Unlock()
-	return l.check() == nil && l.ctx.Err() == nil
 }
 
 // renew extends the lease, and also reads the records that locks own. So a lock's deadline advances only while its
@@ -95,6 +84,10 @@ func (l *lease) renew() {
 	m := l.manager
 	renewal := store.Renewal{Lease: l.id, TTL: l.ttl, Failed: l.renewalFailed}
 	m.mu.Lock()
+	defer m.mu.Unlock()
+	if l.check() != nil || l.ctx.Err() != nil {
+		return
+	}
 	for key, r := range l.keys {
 		if r.token != 0 && slices.Contains(r.records, key) {
 			renewal.Records, renewal.Newest = append(renewal.Records, key), max(renewal.Newest, r.token)
@@ -113,35 +106,21 @@ func (l *lease) renew() {
 		l.stop(err)
 	}
 	if l.check() != nil || err != nil { // An answer after the deadline must not revive the lease.
-		m.mu.Unlock()
 		return
 	}
 	term.From, term.TTL = renewed.Sent, renewed.TTL
 	l.term.Store(&term)
-	l.extendedAt, l.failure, l.awake = time.Now(), nil, 0
-	l.extended.fire()
-	select {
-	case <-l.due: // This renewal has served whoever asked for one.
-	default:
-	}
+	l.extendedAt, l.awake = time.Now(), 0
+	l.due = make(chan struct{}, 1) // This renewal has served whoever asked for one.
 	l.list = true
 	l.startSweep()
-	holders := l.holders()
-	m.mu.Unlock()
-	for _, h := range holders {
-		h.Renewed(nil)
-	}
+	l.announce(nil)
 }
 
 func (l *lease) renewalFailed(err error) {
 	l.manager.mu.Lock()
-	l.failure = err
-	l.extended.fire()
-	holders := l.holders()
-	l.manager.mu.Unlock()
-	for _, h := range holders {
-		h.Renewed(err)
-	}
+	defer l.manager.mu.Unlock()
+	l.announce(err)
 }
 
 // untilTick returns the time to the next tick, or to the term's deadline if that is sooner. All leases tick at the same
@@ -182,6 +161,18 @@ func (l *lease) tick() {
 }
 
 // The caller of each of the following holds the Manager's mutex.
+
+// announce tells waiting calls and holders of a renewal, or of its failure. It lets go of the mutex to call the holders.
+func (l *lease) announce(failure error) {
+	l.failure = failure
+	l.extended.fire()
+	holders := l.holders()
+	l.manager.mu.Unlock()
+	defer l.manager.mu.Lock()
+	for _, h := range holders {
+		h.Renewed(failure)
+	}
+}
 
 // check ends the lease if it is past its deadline, and says why it can no longer be trusted, if so.
 func (l *lease) check() error {
