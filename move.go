@@ -162,28 +162,20 @@ func (l *Lock) moveToLapsingLease(ctx context.Context) (unknown bool, _ error) {
 	return unknown, err
 }
 
-// keepMoving retries after moveToLapsingLease has failed. Until a move succeeds, the records stay owned, on the Client's lease.
-func (l *Lock) keepMoving() {
+// outlastMinHold keeps the records owned, on the Client's lease, until they have moved or the minimum hold has passed. err
+// is why they have not moved yet. The records of a lock that was lost stay where they are.
+func (l *Lock) outlastMinHold(err error) {
 	c := l.client
 	pauses := task.Backoff(c.store.Hedger.Delay, l.ttl)
 	ctx, cancel := context.WithDeadline(c.life, l.takenUntil)
 	defer cancel()
-	for task.Sleep(ctx, pauses.NextBackOff()) {
-		_, err := l.moveToLapsingLease(ctx)
-		if err == nil {
+	for !errors.Is(err, ErrLost) && task.Sleep(ctx, pauses.NextBackOff()) {
+		if _, err = l.moveToLapsingLease(ctx); err == nil {
 			l.reservation.Drop()
 			return
 		}
-		if errors.Is(err, ErrLost) {
-			break
-		}
 	}
-	l.outlastMinHold()
-}
-
-// outlastMinHold leaves the records that could not be moved where they are, until the minimum hold has passed.
-func (l *Lock) outlastMinHold() {
-	if task.Sleep(l.client.life, time.Until(l.takenUntil)) {
+	if task.Sleep(c.life, time.Until(l.takenUntil)) {
 		l.reservation.Abandon(0)
 	}
 }

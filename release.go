@@ -71,7 +71,7 @@ func (l *Lock) releaseEnded(ctx context.Context) error {
 	case errors.Is(cause, ErrLost): // Records may remain after a missed deadline, or after a DoAll lost one name.
 		r.done, r.result = true, cause
 		if l.inMinHold() {
-			l.client.tasks.Go(l.outlastMinHold)
+			l.client.tasks.Go(func() { l.outlastMinHold(cause) })
 		} else {
 			task.Await(context.Background(), l.reservation.Abandon(0), clearWait)
 		}
@@ -112,12 +112,12 @@ func (l *Lock) attemptRelease(ctx context.Context, endedByRelease bool) {
 		}
 		err = c.remove(ctx, l.Grant(), l.records, &store.Change{If: ours, Delete: l.keys})
 	}
-	switch {
+	switch failure := err; {
 	case err == nil:
 		l.reservation.Drop()
 	case holding:
 		if l.reservation.SetBusy(false); !r.attempted {
-			c.tasks.Go(l.keepMoving)
+			c.tasks.Go(func() { l.outlastMinHold(failure) })
 		}
 	case errors.Is(err, ErrLost): // The other names of a DoAll may be left.
 		task.Await(context.Background(), l.reservation.Abandon(0), clearWait)
