@@ -6,6 +6,7 @@ package lease
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -22,10 +23,11 @@ const (
 
 // A lapsing lease is for the minimum holds that end in about the same second.
 type lapsing struct {
-	ends time.Time // at the earliest
-	made chan struct{}
-	id   clientv3.LeaseID // these two are set before made is closed
-	err  error
+	ends    time.Time   // at the earliest
+	missing atomic.Bool // etcd does not have it, so no further call may be given it
+	made    chan struct{}
+	id      clientv3.LeaseID // these two are set before made is closed
+	err     error
 }
 
 // Lapsing returns a lease that is never renewed, and that ends at until or up to 2 s later. The slack lets minimum
@@ -34,34 +36,26 @@ type lapsing struct {
 func (m *Manager) Lapsing(ctx context.Context, until time.Time) (clientv3.LeaseID, func(), error) {
 	m.mu.Lock()
 	now := time.Now()
-	m.lapsing = slices.DeleteFunc(m.lapsing, func(l *lapsing) bool { return l.ends.Before(now) })
+	m.lapsing = slices.DeleteFunc(m.lapsing, func(l *lapsing) bool { return l.ends.Before(now) || l.missing.Load() })
 	i := slices.IndexFunc(m.lapsing, func(l *lapsing) bool { return !l.ends.Before(until) && l.ends.Sub(until) < 2*time.Second })
-	ttl := max(until.Sub(now)-1, 0).Truncate(time.Second) + 2*time.Second
-	isNew := i < 0
-	if isNew {
-		i, m.lapsing = len(m.lapsing), append(m.lapsing, &lapsing{ends: now.Add(ttl), made: make(chan struct{})})
+	if i < 0 {
+		ttl := max(until.Sub(now)-1, 0).Truncate(time.Second) + 2*time.Second
+		l := &lapsing{ends: now.Add(ttl), made: make(chan struct{})}
+		i, m.lapsing = len(m.lapsing), append(m.lapsing, l)
+		m.cfg.Tasks.Go(func() { // The lease is shared, so making it must not fail because this caller leaves.
+			granted, err := m.cfg.Store.GrantLease(context.WithoutCancel(ctx), ttl)
+			l.id, l.err = granted.ID, err
+			l.missing.Store(err != nil)
+			close(l.made)
+		})
 	}
 	l := m.lapsing[i]
 	m.mu.Unlock()
 
-	forget := func() {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		m.lapsing = slices.DeleteFunc(m.lapsing, func(other *lapsing) bool { return other == l })
-	}
-	if isNew {
-		m.cfg.Tasks.Go(func() { // The lease is shared, so making it must not fail because this caller leaves.
-			granted, err := m.cfg.Store.GrantLease(context.WithoutCancel(ctx), ttl)
-			if l.id, l.err = granted.ID, err; err != nil {
-				forget()
-			}
-			close(l.made)
-		})
-	}
 	if err := m.await(ctx, now, l.made); err != nil {
 		return 0, nil, err
 	}
-	return l.id, forget, l.err
+	return l.id, func() { l.missing.Store(true) }, l.err
 }
 
 // Detached is a lease for one detached grant at a time.
