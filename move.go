@@ -86,10 +86,6 @@ func (l *Lock) detach(ctx context.Context) error {
 	if to.Term.Over() {
 		return errLeaseUnfit
 	}
-	var vacated []clientv3.Cmp
-	if to.Keys != nil {
-		vacated = append(vacated, clientv3.Compare(clientv3.LeaseValue(to.Keys[0]), "!=", to.ID))
-	}
 	l.mu.Lock()
 	if err = l.errLocked(); err == nil {
 		l.movingTo = &to.Term
@@ -102,7 +98,7 @@ func (l *Lock) detach(ctx context.Context) error {
 	ctx, cancel := context.WithDeadline(ctx, to.Term.ValidUntil())
 	defer cancel()
 	l.reservation.SetBusy(true)
-	token, unknown, err := l.move(ctx, to.ID, vacated...)
+	token, unknown, err := l.move(ctx, to.ID, to.If...)
 	swept, err := l.endMove(to, token, unknown, err)
 	if swept != nil {
 		task.Await(context.Background(), swept, clearWait)

@@ -62,8 +62,9 @@ func (m *Manager) Lapsing(ctx context.Context, until time.Time) (clientv3.LeaseI
 type Detached struct {
 	ID   clientv3.LeaseID
 	Term Term
-	Keys []string // the record and any note of the grant that it carried last; none if the lease is new
+	If   []clientv3.Cmp // for the move to the lease: its earlier record, if it had one, has not come back
 
+	keys    []string // the record and any note of the grant that it carried last
 	ttl     time.Duration
 	aliveAt time.Time // when it was last known to exist
 	empty   bool      // a read has shown that its record left it
@@ -72,6 +73,7 @@ type Detached struct {
 // ForDetach returns a lease with a whole TTL and no record, which no other call will be given until it is handed to Reuse.
 func (m *Manager) ForDetach(ctx context.Context, ttl time.Duration) (*Detached, error) {
 	if d := m.claimEmpty(ctx, ttl); d != nil && m.refresh(ctx, d) {
+		d.If = []clientv3.Cmp{clientv3.Compare(clientv3.LeaseValue(d.keys[0]), "!=", d.ID)}
 		return d, nil
 	}
 	d := &Detached{Term: Begin(), ttl: ttl}
@@ -84,7 +86,7 @@ func (m *Manager) ForDetach(ctx context.Context, ttl time.Duration) (*Detached, 
 func (m *Manager) Reuse(d *Detached, keys []string) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.detached = append(m.detached, &Detached{ID: d.ID, Keys: keys, ttl: d.ttl, aliveAt: d.Term.From})
+	m.detached = append(m.detached, &Detached{ID: d.ID, keys: keys, ttl: d.ttl, aliveAt: d.Term.From})
 	m.detached = m.detached[max(len(m.detached)-maxDetached, 0):]
 }
 
@@ -101,7 +103,7 @@ func (m *Manager) claimEmpty(ctx context.Context, ttl time.Duration) *Detached {
 	m.detached = slices.DeleteFunc(m.detached, func(d *Detached) bool {
 		take := d.ttl == ttl && len(looking) < lookAt
 		if take {
-			looking, records = append(looking, d), append(records, d.Keys[0])
+			looking, records = append(looking, d), append(records, d.keys[0])
 		}
 		return take
 	})
@@ -136,7 +138,7 @@ func (m *Manager) takeEmpty(ttl time.Duration) *Detached {
 // keepalive counts only if a read shows no newer raft term.
 func (m *Manager) refresh(ctx context.Context, d *Detached) bool {
 	d.Term = Begin()
-	reads, err := m.cfg.Store.ReadForSweep(ctx, d.Keys...)
+	reads, err := m.cfg.Store.ReadForSweep(ctx, d.keys...)
 	if err != nil || reads[0].On(d.ID) {
 		return false
 	}
