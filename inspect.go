@@ -51,7 +51,7 @@ func (c *Client) inspect(ctx context.Context, name string) (Record, error) {
 		if found.Lease == 0 || record.Grant == doubted {
 			return record, nil
 		}
-		state, err := c.store.Lease(ctx, clientv3.LeaseID(found.Lease), false)
+		state, err := c.store.TimeLeft(ctx, clientv3.LeaseID(found.Lease))
 		if err != nil {
 			return Record{}, err
 		}

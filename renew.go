@@ -95,7 +95,7 @@ func (c *Client) renewGrant(ctx context.Context, g Grant) (time.Time, error) {
 		return time.Time{}, g.whyLost(read.Found)
 	}
 	id := clientv3.LeaseID(read.Found.Lease)
-	state, err := c.store.Lease(ctx, id, true)
+	state, err := c.store.Lease(ctx, id)
 	if err == nil {
 		err = state.Judge(read.Term)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"runtime"
 	"slices"
 	"strings"
@@ -178,4 +179,34 @@ func TestListPrefixReadsOnlyTheNamesThatBeginWithIt(t *testing.T) {
 	slices.Sort(want)
 	equal(t, "the names", fmt.Sprint(got), fmt.Sprint(want))
 	equal(t, "the other keys that were read", others.Load(), 0)
+}
+
+// The etcd client of an embedded server has no gRPC connection.
+func TestClientWithNoConnectionReadsAndReleasesButTakesNoLock(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	grant := r.lock("x").Grant()
+	inProcess := clientv3.NewCtxClient(t.Context())
+	inProcess.KV, inProcess.Lease, inProcess.Watcher = r.etcd.KV, r.etcd.Lease, r.etcd.Watcher
+	c, err := etcdlock.New(inProcess, etcdlock.Config{Prefix: r.cfg.Prefix})
+	noError(t, err)
+	defer c.Close()
+
+	record, err := c.Inspect(t.Context(), "x")
+	noError(t, err)
+	equal(t, "the grant", record.Grant, grant)
+	equal(t, "its having time left", record.ExpiresIn > 0, true)
+	for _, grants := range []iter.Seq2[etcdlock.Grant, error]{c.List(t.Context()), c.Observe(t.Context(), "x")} {
+		next, stop := iter.Pull2(grants)
+		first, err, _ := next()
+		stop()
+		noError(t, err)
+		equal(t, "the first grant", first, grant)
+	}
+	_, err = c.TryAcquire(t.Context(), "y")
+	isError(t, err, etcdlock.ErrInvalid)
+	_, err = c.Renew(t.Context(), grant)
+	isError(t, err, etcdlock.ErrInvalid)
+	isError(t, c.Verify(t.Context()), etcdlock.ErrInvalid)
+	noError(t, c.Release(t.Context(), grant))
 }

@@ -46,6 +46,7 @@ type fixture struct {
 	*Manager
 	t      *testing.T
 	asleep atomic.Int64
+	end    context.CancelFunc // of the Client's life
 
 	lock     sync.Mutex
 	script   script
@@ -61,6 +62,7 @@ func onFakeTime(t *testing.T, test func(*testing.T, *fixture)) {
 		before, clock := longestSlept.Swap(0), suspended
 		suspended = func() time.Duration { return time.Duration(f.asleep.Load()) }
 		life, end := context.WithCancel(context.Background())
+		f.end = end
 		tasks := new(task.Group)
 		f.Manager = NewManager(Config{
 			TTL: ttl, RenewEvery: renewEvery, Store: (*stub)(f), Hedger: &hedge.Hedger{Delay: 300 * time.Millisecond}, Life: life, Tasks: tasks,
@@ -161,7 +163,7 @@ func (s *stub) GrantLease(_ context.Context, ttl time.Duration) (store.Granted, 
 	return granted, now.grantErr
 }
 
-func (s *stub) Lease(context.Context, clientv3.LeaseID, bool) (store.LeaseState, error) {
+func (s *stub) Lease(context.Context, clientv3.LeaseID) (store.LeaseState, error) {
 	now := s.note(func() {})
 	return store.LeaseState{TTL: ttl, Keys: slices.Clone(now.listed)}, now.listErr
 }

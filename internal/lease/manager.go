@@ -40,7 +40,7 @@ var (
 // Store is the part of [store.Store] that a Manager uses.
 type Store interface {
 	GrantLease(ctx context.Context, ttl time.Duration) (store.Granted, error)
-	Lease(ctx context.Context, id clientv3.LeaseID, keys bool) (store.LeaseState, error)
+	Lease(ctx context.Context, id clientv3.LeaseID) (store.LeaseState, error)
 	KeepAlive(ctx context.Context, id clientv3.LeaseID) (store.LeaseState, error)
 	Renew(ctx context.Context, r store.Renewal) (store.Renewed, error)
 	ReadForSweep(ctx context.Context, keys ...string) ([]store.Read, error)

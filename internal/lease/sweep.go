@@ -23,10 +23,8 @@ import (
 	"github.com/etcdlock/etcdlock/internal/task"
 )
 
-var (
-	errChanged  = errors.New("a key changed during the sweep")
-	errReserved = errors.New("a call has yet to adopt or delete a record that was abandoned")
-)
+// errUnsettled fails a sweep although etcd is answering, so the sweep is worth repeating even after Close.
+var errUnsettled = errors.New("a key changed during the sweep, or a call that has reserved it has yet to adopt or delete it")
 
 // sweeper is the state of a lease's sweeps, of which one runs at a time.
 type sweeper struct {
@@ -88,7 +86,7 @@ func (l *lease) keepSweeping() {
 		if err == nil {
 			continue
 		}
-		if ending := l.term.Load().Over() || m.cfg.Life.Err() != nil || m.cfg.Store.Closed(); ending && !errors.Is(err, errChanged) {
+		if ending := l.term.Load().Over() || m.cfg.Life.Err() != nil || m.cfg.Store.Closed(); ending && !errors.Is(err, errUnsettled) {
 			break
 		}
 		l.list = l.list || list // It is still due.
@@ -104,7 +102,7 @@ func (l *lease) keepSweeping() {
 }
 
 func (l *lease) sweepListed() error {
-	state, err := l.manager.cfg.Store.Lease(l.ctx, l.id, true)
+	state, err := l.manager.cfg.Store.Lease(l.ctx, l.id)
 	if err != nil {
 		return err
 	}
@@ -141,7 +139,7 @@ func (l *lease) sweep(suspects map[string]clientv3.LeaseID, listed []string) err
 		if read := reads[i]; read.On(l.id) && !reserved(key) || suspects[key] != 0 && read.On(suspects[key]) {
 			deletes = append(deletes, Delete(read.Found))
 		} else if _, suspect := suspects[key]; suspect && read.On(l.id) && l.keys[key] != nil && l.keys[key].token == 0 {
-			err = errReserved // The call that has now reserved the key may fail too, so the key stays a suspect.
+			err = errUnsettled // The call that has now reserved the key may fail too, so the key stays a suspect.
 		}
 	}
 	m.mu.Unlock()
@@ -152,7 +150,7 @@ func (l *lease) sweep(suspects map[string]clientv3.LeaseID, listed []string) err
 		wg.Go(func() { // They go as one batch.
 			out, _, err := m.cfg.Store.Write(ctx, time.Now(), ch)
 			if errs[i] = err; err == nil && !out.Wrote && out.Found[0] != nil {
-				errs[i] = errChanged
+				errs[i] = errUnsettled
 			}
 		})
 	}

@@ -151,6 +151,19 @@ func TestAbandonedRecordStaysASuspectWhileAnotherCallHasItsKeyInFlight(t *testin
 	})
 }
 
+func TestAbandonedRecordIsStillDeletedIfTheClientClosesWhileAnotherCallHasItsKey(t *testing.T) {
+	onFakeTime(t, func(_ *testing.T, f *fixture) {
+		f.script.readAfter = time.Millisecond
+		f.hold(time.Hour, "a").Abandon(0)
+		next := f.reserve(time.Hour, "a")
+		f.end()
+		time.Sleep(10 * time.Millisecond)
+		next.Drop()
+		time.Sleep(10 * time.Millisecond)
+		f.wantDeleted("a")
+	})
+}
+
 func TestSweepIsOverdueFromWhenItsRenewalWasDue(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
 		f.script.listErr, f.script.renewAfter = rpctypes.ErrPermissionDenied, 2*time.Second

@@ -91,7 +91,7 @@ func (c *Cluster) check(id, member uint64, revision int64) (doubt bool, _ error)
 		return false, nil
 	}
 	mayFollow := !c.fixed && revision >= c.revision // A restore with --bump-revision has a new ID, and no lower revision.
-	if id == c.id || mayFollow && (id == c.successor || c.endpoints() == 1) {
+	if id == c.id || mayFollow && (id == c.successor || c.endpoints() <= 1) {
 		c.id, c.revision, c.strays, c.misses = id, max(c.revision, revision), nil, 0
 		return false, nil
 	}

@@ -4,6 +4,7 @@ package store
 // another cluster has answered.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,7 +25,7 @@ import (
 const (
 	// inquireEvery is the least time between inquiries, which dial every endpoint.
 	inquireEvery = time.Second
-	// stragglers is how much longer the other endpoints may take once the first has answered.
+	// stragglers is how much longer the other endpoints may take after each answer.
 	stragglers = time.Second
 	// ballotTTL lets the lease of a vote outlast the vote.
 	ballotTTL = 3 * hedge.Timeout
@@ -208,12 +209,12 @@ func askEach[T any](ctx context.Context, s *Store, endpoints []string, ask func(
 		})
 	}
 	wg.Wait()
-	switch {
+	switch err := cmp.Or(errs...); {
 	case slices.Contains(errs, nil):
 		return answers, nil
-	case hedge.Transient(errs[0]):
-		return answers, hedge.Unavailable(errs[0])
+	case hedge.Transient(err):
+		return answers, hedge.Unavailable(err)
 	default:
-		return answers, errs[0]
+		return answers, err
 	}
 }

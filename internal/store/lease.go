@@ -20,7 +20,7 @@ import (
 type LeaseState struct {
 	TTL  time.Duration // as granted; zero if the lease is unknown
 	Left time.Duration // rounded down to whole seconds
-	Keys []string      // those of the library, if they were asked for
+	Keys []string      // those of the library; only [Store.Lease] sets them
 	Term uint64
 }
 
@@ -62,19 +62,30 @@ func (s *Store) GrantLease(ctx context.Context, ttl time.Duration) (Granted, err
 	})
 }
 
-// Lease looks a lease up, with its keys or without. A follower busy-loops on this request while its leader is dead, so
+// Lease looks a lease up, with its keys. A follower busy-loops on this request while its leader is dead, so
 // call Lease only after a read has been answered, which shows that there is a leader.
-func (s *Store) Lease(ctx context.Context, id clientv3.LeaseID, keys bool) (LeaseState, error) {
+func (s *Store) Lease(ctx context.Context, id clientv3.LeaseID) (LeaseState, error) {
 	return hedge.DoFromMemory(ctx, s.Hedger, func(ctx context.Context) (LeaseState, error) {
 		c := s.renewing()
 		defer c.letGo()
-		return s.lookUp(ctx, c, id, keys)
+		return s.lookUp(ctx, c, id)
+	})
+}
+
+// TimeLeft is Lease without the keys. Unlike Lease, it works on an etcd client that has no connection, as in an embedded server.
+func (s *Store) TimeLeft(ctx context.Context, id clientv3.LeaseID) (LeaseState, error) {
+	return hedge.DoFromMemory(ctx, s.Hedger, func(ctx context.Context) (LeaseState, error) {
+		resp, err := s.etcd.TimeToLive(ctx, id)
+		if err != nil {
+			return LeaseState{}, err
+		}
+		return LeaseState{TTL: seconds(resp.GrantedTTL), Left: seconds(resp.TTL), Term: resp.GetRaftTerm()}, s.Cluster.Check(resp.ResponseHeader)
 	})
 }
 
 // lookUp goes past the etcd client's wrappers, so that the keys show which namespace they are in.
-func (s *Store) lookUp(ctx context.Context, c *conn, id clientv3.LeaseID, keys bool) (LeaseState, error) {
-	resp, err := pb.NewLeaseClient(c.grpc).LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: int64(id), Keys: keys},
+func (s *Store) lookUp(ctx context.Context, c *conn, id clientv3.LeaseID) (LeaseState, error) {
+	resp, err := pb.NewLeaseClient(c.grpc).LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: int64(id), Keys: true},
 		grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(math.MaxInt32))
 	if err != nil {
 		return LeaseState{}, rpctypes.Error(err)

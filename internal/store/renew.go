@@ -118,7 +118,7 @@ func (s *Store) attemptRenewal(ctx context.Context, r Renewal, attempt int) (Ren
 	// reads guess that there is none.
 	guessing := c != s.borrowed && s.namespace.Load() == nil
 	if guessing && task.Await(ctx, answered, hedge.Timeout) {
-		_, _ = s.lookUp(ctx, c, r.Lease, true)
+		_, _ = s.lookUp(ctx, c, r.Lease)
 		guessing = s.namespace.Load() == nil
 	}
 	keys := r.Records

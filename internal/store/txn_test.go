@@ -112,7 +112,7 @@ func TestRequestsOnEtcd(t *testing.T) {
 		ch.Lease = made
 		send(t, s, ch)
 		for id, keys := range map[clientv3.LeaseID][]string{made: {"leased"}, 78: nil} {
-			state, err := s.Lease(t.Context(), id, true)
+			state, err := s.Lease(t.Context(), id)
 			if err != nil || (state.TTL > 0) != (id == made) || !slices.Equal(state.Keys, keys) {
 				t.Errorf("lease %d is %+v: %v", id, state, err)
 			}
@@ -143,7 +143,8 @@ func TestRequestsOnEtcd(t *testing.T) {
 		_, errs["Read"] = s.Read(t.Context(), "stray")
 		_, _, errs["Page"] = s.Page(t.Context(), "stray", "straz")
 		_, errs["GrantLease"] = s.GrantLease(t.Context(), time.Hour)
-		_, errs["Lease"] = s.Lease(t.Context(), 99, false)
+		_, errs["Lease"] = s.Lease(t.Context(), 99)
+		_, errs["TimeLeft"] = s.TimeLeft(t.Context(), 99)
 		_, errs["KeepAlive"] = s.KeepAlive(t.Context(), 99)
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()

@@ -42,7 +42,7 @@ var patches = map[Defect]patch{
 		{"acquire.go", "found != nil && unknown", "found != nil"},
 		{"acquire.go", "!l.reservation.Has(kv, token) ||", "kv == nil || kv.ModRevision != token ||"},
 	}},
-	"any-takes-two": {check.Sets, true, []edit{{"acquire.go", "		var lock *Lock\n", `		var lock *Lock
+	"any-takes-two": {check.Sets, true, []edit{{"acquire.go", "		t := c.targetOf(req, indexes[i], indexes[i]+1)\n", `		t := c.targetOf(req, indexes[i], indexes[i]+1)
 		if i == 0 && len(indexes) > 1 {
 			j := indexes[1]
 			if spare, err := c.askFor(ctx, req, c.targetOf(req, j, j+1), true); err == nil {
@@ -81,7 +81,7 @@ var patches = map[Defect]patch{
 		{unrenewedGo, "return read.On(d.ID) }", "return read.On(d.ID) && !reads[0].On(d.ID) }"},
 	}},
 	"detach-without-renewing": {check.Beliefs, false, []edit{
-		{unrenewedGo, "m.cfg.Store.KeepAlive(ctx, d.ID)", "m.cfg.Store.Lease(ctx, d.ID, false)"},
+		{unrenewedGo, "m.cfg.Store.KeepAlive(ctx, d.ID)", "m.cfg.Store.Lease(ctx, d.ID)"},
 	}},
 	"renew-extends-others":  {check.Exclusive, true, []edit{{"renew.go", "err == nil && !shared", "err == nil"}}},
 	"renew-claims-full-ttl": {check.Beliefs, false, []edit{{"renew.go", "min(state.Left-state.TTL, 0)", "0"}}},
