@@ -26,15 +26,28 @@ type SQLFence struct {
 	dialect Dialect
 	table   string // quoted
 	schema  string
-	raise   raiseFunc
+	upsert  string
 }
 
-// A raiseFunc locks the name's row, making it if need be, raises its token, and returns the token that it now has.
-//
-// Each dialect's raiseFunc starts with an upsert, since a read cannot lock a row that is not there yet. Starting with a
-// write also takes SQLite's write lock in a deferred transaction. Names are stored as bytes, out of reach of any
-// collation, padding, character set or type affinity.
-type raiseFunc func(ctx context.Context, tx *sql.Tx, table, name string, token int64) (largest int64, err error)
+// Each dialect's upsert locks the name's row, making it if need be, and raises its token. A check starts with the upsert,
+// since a read cannot lock a row that is not there yet. Starting with a write also takes SQLite's write lock in a
+// deferred transaction. Names are stored as bytes, out of reach of any collation, padding, character set or type affinity.
+const (
+	// upsertPostgres writes the row even for an equal token. Above READ COMMITTED, a transaction takes its snapshot before
+	// it waits for the row's lock. PostgreSQL fails that transaction only if the row was written meanwhile. Without the
+	// write, the transaction would go on, and read data from before its wait.
+	//
+	// The name must travel as bytes. As a string it would be read as a bytea literal, in which a backslash is an escape.
+	upsertPostgres = "INSERT INTO %s AS fence (name, token) VALUES ($1, $2)" +
+		" ON CONFLICT (name) DO UPDATE SET token = GREATEST(fence.token, excluded.token) RETURNING token"
+	// upsertMySQL takes the name in hex, because drivers send bytes as text, which the server may convert from the client's
+	// character set. The cast is for drivers that quote parameters: MySQL would then compare as text, in which 999 is above
+	// 1000, and MariaDB as floating point.
+	upsertMySQL = "INSERT INTO %s (name, token) VALUES (UNHEX(?), ?)" +
+		" ON DUPLICATE KEY UPDATE token = GREATEST(token, CAST(? AS SIGNED))"
+	upsertSQLite = "INSERT INTO %s AS fence (name, token) VALUES (?, ?)" +
+		" ON CONFLICT (name) DO UPDATE SET token = max(fence.token, excluded.token) RETURNING token"
+)
 
 // PostgreSQL cuts an identifier at 63 bytes without an error, so two longer names could refer to the same table.
 var tableName = regexp.MustCompile(`^([A-Za-z_]\w{0,62}\.)?[A-Za-z_]\w{0,62}$`)
@@ -49,19 +62,18 @@ func NewSQLFence(d Dialect, table string) (*SQLFence, error) {
 		return nil, invalid(fmt.Sprintf("table is %.140q; want name or schema.name, "+
 			"each of 1 to 63 ASCII letters, digits and underscores and not starting with a digit", table))
 	}
-	var nameType, options string
-	var raise raiseFunc
+	var upsert, nameType, options string
 	switch d {
 	case Postgres:
-		table, raise = quoteTable(strings.ToLower(table), `"`), raisePostgres
+		table, upsert = quoteTable(strings.ToLower(table), `"`), upsertPostgres
 		nameType = "BYTEA"
 	case MySQL:
 		// The server's defaults will not do: MyISAM has no transactions, and older row formats stop keys at 767 bytes.
-		table, raise = quoteTable(table, "`"), raiseMySQL
+		table, upsert = quoteTable(table, "`"), upsertMySQL
 		nameType, options = "VARBINARY(1024)", " ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
 	case SQLite:
 		// A BLOB column takes text too, and text never equals bytes: another program could add a second row for a name.
-		table, raise = quoteTable(table, `"`), raiseSQLite
+		table, upsert = quoteTable(table, `"`), upsertSQLite
 		nameType, options = "BLOB CHECK (typeof(name) = 'blob')", " WITHOUT ROWID"
 	default:
 		return nil, invalid(fmt.Sprintf("dialect is %d; want Postgres, MySQL or SQLite", d))
@@ -69,7 +81,7 @@ func NewSQLFence(d Dialect, table string) (*SQLFence, error) {
 	schema := fmt.Sprintf(
 		"CREATE TABLE IF NOT EXISTS %s (\n  name %s NOT NULL PRIMARY KEY,\n  token BIGINT NOT NULL\n)%s;",
 		table, nameType, options)
-	return &SQLFence{dialect: d, table: table, schema: schema, raise: raise}, nil
+	return &SQLFence{dialect: d, table: table, schema: schema, upsert: fmt.Sprintf(upsert, table)}, nil
 }
 
 func quoteTable(table, quote string) string {
@@ -97,8 +109,24 @@ func (f *SQLFence) Check(ctx context.Context, tx *sql.Tx, name string, token Tok
 	if err := f.checkArguments(tx != nil, name, token); err != nil {
 		return err
 	}
-	largest, err := f.raise(ctx, tx, f.table, name, int64(token))
+	largest, err := f.raise(ctx, tx, name, int64(token))
 	return f.verdict(name, token, largest, err)
+}
+
+// raise runs the upsert, and returns the token that the name's row then has.
+func (f *SQLFence) raise(ctx context.Context, tx *sql.Tx, name string, token int64) (largest int64, err error) {
+	if f.dialect != MySQL {
+		err = tx.QueryRowContext(ctx, f.upsert, []byte(name), token).Scan(&largest)
+		return largest, err
+	}
+	key := hex.EncodeToString([]byte(name))
+	if _, err := tx.ExecContext(ctx, f.upsert, key, token, token); err != nil {
+		return 0, err
+	}
+	// The token is read back, because the count of affected rows cannot tell an equal token from a stale one. The read is a
+	// locking one: a plain read could answer from an old snapshot.
+	err = tx.QueryRowContext(ctx, "SELECT token FROM "+f.table+" WHERE name = UNHEX(?) FOR UPDATE", key).Scan(&largest)
+	return largest, err
 }
 
 // PgxTx is what [CheckPgx] needs of a pgx.Tx, where R is pgx.Row. CheckPgx never calls Rollback. The method is listed so that
@@ -120,12 +148,13 @@ func CheckPgx[R interface{ Scan(...any) error }](
 	if f.dialect != Postgres {
 		return invalid("the SQLFence is for another database; want one from NewSQLFence(Postgres, table)")
 	}
-	largest, err := upsertPostgres(ctx, tx.QueryRow, f.table, name, int64(token))
+	var largest int64
+	err := tx.QueryRow(ctx, f.upsert, []byte(name), int64(token)).Scan(&largest)
 	return f.verdict(name, token, largest, err)
 }
 
 func (f *SQLFence) checkArguments(haveTx bool, name string, token Token) error {
-	if f == nil || f.raise == nil {
+	if f == nil || f.dialect == 0 {
 		return invalid("the SQLFence is not set up; want one from NewSQLFence")
 	}
 	if !haveTx {
@@ -137,7 +166,7 @@ func (f *SQLFence) checkArguments(haveTx bool, name string, token Token) error {
 	return checkToken(token)
 }
 
-// verdict turns the results of a raiseFunc into the result of a check.
+// verdict turns the token that the row has after the upsert into the result of a check.
 func (f *SQLFence) verdict(name string, token Token, largest int64, err error) error {
 	switch {
 	case errors.Is(err, sql.ErrNoRows), err == nil && Token(largest) < token:
@@ -151,44 +180,4 @@ func (f *SQLFence) verdict(name string, token Token, largest int64, err error) e
 		return &StaleError{Token: token, Largest: Token(largest)}
 	}
 	return nil
-}
-
-func raisePostgres(ctx context.Context, tx *sql.Tx, table, name string, token int64) (largest int64, err error) {
-	return upsertPostgres(ctx, tx.QueryRowContext, table, name, token)
-}
-
-// upsertPostgres writes the row even for an equal token. Above READ COMMITTED, a transaction takes its snapshot before
-// it waits for the row's lock. PostgreSQL fails that transaction only if the row was written meanwhile. Without the
-// write, the transaction would go on, and read data from before its wait.
-//
-// The name must travel as bytes. As a string it would be read as a bytea literal, in which a backslash is an escape.
-func upsertPostgres[R interface{ Scan(...any) error }](
-	ctx context.Context, queryRow func(context.Context, string, ...any) R, table, name string, token int64,
-) (largest int64, err error) {
-	err = queryRow(ctx, "INSERT INTO "+table+" AS fence (name, token) VALUES ($1, $2)"+
-		" ON CONFLICT (name) DO UPDATE SET token = GREATEST(fence.token, excluded.token) RETURNING token",
-		[]byte(name), token).Scan(&largest)
-	return largest, err
-}
-
-func raiseSQLite(ctx context.Context, tx *sql.Tx, table, name string, token int64) (largest int64, err error) {
-	err = tx.QueryRowContext(ctx, "INSERT INTO "+table+" AS fence (name, token) VALUES (?, ?)"+
-		" ON CONFLICT (name) DO UPDATE SET token = max(fence.token, excluded.token) RETURNING token",
-		[]byte(name), token).Scan(&largest)
-	return largest, err
-}
-
-// raiseMySQL reads the token back, because the count of affected rows cannot tell an equal token from a stale one. The
-// read is a locking one: a plain read could answer from an old snapshot. The name travels in hex, because drivers send
-// bytes as text, which the server may convert from the client's character set. The cast is for drivers that
-// quote parameters: MySQL would then compare as text, in which 999 is above 1000, and MariaDB as floating point.
-func raiseMySQL(ctx context.Context, tx *sql.Tx, table, name string, token int64) (largest int64, err error) {
-	key := hex.EncodeToString([]byte(name))
-	_, err = tx.ExecContext(ctx, "INSERT INTO "+table+" (name, token) VALUES (UNHEX(?), ?)"+
-		" ON DUPLICATE KEY UPDATE token = GREATEST(token, CAST(? AS SIGNED))", key, token, token)
-	if err != nil {
-		return 0, err
-	}
-	err = tx.QueryRowContext(ctx, "SELECT token FROM "+table+" WHERE name = UNHEX(?) FOR UPDATE", key).Scan(&largest)
-	return largest, err
 }
