@@ -63,7 +63,7 @@ func (c *Client) do(ctx context.Context, req *acquireRequest, opts []Option, wor
 	}()
 	workCtx, cancel := context.WithCancelCause(ctx)
 	lock.onEnd(cancel)
-	return work(workContext{workCtx, lock}, lock.Grant())
+	return work(workContext{workCtx, context.Background(), lock}, lock.Grant())
 }
 
 // LockContext returns a context that has the values of ctx, and ends only when the lock ends, not when the caller of Do
@@ -75,30 +75,18 @@ func LockContext(ctx context.Context) context.Context {
 	if lock == nil {
 		return ctx
 	}
-	return workContext{withValues{lock.ctx, context.WithoutCancel(ctx)}, lock}
+	return workContext{lock.ctx, context.WithoutCancel(ctx), lock}
 }
 
 // workKey is the key of a context's Lock.
 type workKey struct{}
 
-// withValues adds the values of another context.
-type withValues struct {
-	context.Context
-	values context.Context
-}
-
-func (c withValues) Value(key any) any {
-	if value := c.values.Value(key); value != nil {
-		return value
-	}
-	return c.Context.Value(key)
-}
-
 // A workContext checks the lock's deadline in Done and Err, so that both are right just after a pause, before any timer
 // has fired.
 type workContext struct {
 	context.Context
-	lock *Lock
+	values context.Context // consulted first by Value
+	lock   *Lock
 }
 
 func (c workContext) Done() <-chan struct{} { c.catchUp(); return c.Context.Done() }
@@ -107,6 +95,9 @@ func (c workContext) Err() error            { c.catchUp(); return c.Context.Err(
 func (c workContext) Value(key any) any {
 	if key == (workKey{}) {
 		return c.lock
+	}
+	if value := c.values.Value(key); value != nil {
+		return value
 	}
 	return c.Context.Value(key)
 }
