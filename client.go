@@ -60,7 +60,7 @@ func New(etcd *clientv3.Client, cfg Config) (*Client, error) {
 		TTL: cfg.TTL, RenewEvery: cfg.RenewEvery, Store: c.store, Hedger: c.store.Hedger, Life: c.life, Tasks: &c.tasks,
 	})
 	c.watches = watch.NewHub(watch.Config{
-		Etcd: etcd, From: shardDir(cfg.Prefix, 0), End: clientv3.GetPrefixRangeEnd(shardDir(cfg.Prefix, Shards-1)),
+		Etcd: etcd, From: cfg.Prefix + shardDir(0), End: clientv3.GetPrefixRangeEnd(cfg.Prefix + shardDir(Shards-1)),
 		Quiet: probeKey(cfg.Prefix), Check: c.store.Cluster.Check, Revision: c.store.Revision, Life: c.life, Tasks: &c.tasks,
 	})
 	c.events.deliver = cfg.OnEvent

@@ -79,7 +79,7 @@ func (c *Client) ListPrefix(ctx context.Context, prefix string) iter.Seq2[Grant,
 		pages := make([]page, Shards)
 		var wg sync.WaitGroup
 		for shard := range pages {
-			wg.Go(func() { pages[shard] = c.readPage(ctx, shard, prefix, shardDir(c.cfg.Prefix, shard)+prefix) })
+			wg.Go(func() { pages[shard] = c.readPage(ctx, shard, prefix, c.cfg.Prefix+shardDir(shard)+prefix) })
 		}
 		wg.Wait()
 		for shard, p := range pages {
@@ -109,7 +109,7 @@ type page struct {
 }
 
 func (c *Client) readPage(ctx context.Context, shard int, prefix, from string) (p page) {
-	dir := shardDir(c.cfg.Prefix, shard)
+	dir := c.cfg.Prefix + shardDir(shard)
 	p.err = c.call(ctx, "list", c.cfg.Prefix, func(ctx context.Context) error {
 		records, more, err := c.store.Page(ctx, from, clientv3.GetPrefixRangeEnd(dir+prefix))
 		for _, record := range records {

@@ -1,7 +1,6 @@
 package etcdlock
 
 import (
-	"fmt"
 	"hash/crc32"
 	"strings"
 
@@ -15,19 +14,13 @@ const Shards = 20
 // Shard returns a name's shard, from 0 to [Shards]-1: the CRC-32 (IEEE) of its bytes, modulo Shards.
 func Shard(name string) int { return int(crc32.ChecksumIEEE([]byte(name)) % Shards) }
 
-// shardDirs has "/00/" to "/19/".
-var shardDirs = func() (dirs [Shards]string) {
-	for shard := range dirs {
-		dirs[shard] = fmt.Sprintf("/%02d/", shard)
-	}
-	return dirs
-}()
-
-// shardDir is what the keys of one shard begin with.
-func shardDir(prefix string, shard int) string { return prefix + shardDirs[shard] }
+// shardDir returns a shard's folder under the prefix: "/00/" to "/19/".
+func shardDir(shard int) string {
+	return string([]byte{'/', '0' + byte(shard/10), '0' + byte(shard%10), '/'})
+}
 
 // Key returns the key of a name's record in etcd. The name is not cleaned as a path: "a" and "a/" are different locks.
-func (c *Client) Key(name string) string { return c.cfg.Prefix + shardDirs[Shard(name)] + name }
+func (c *Client) Key(name string) string { return c.cfg.Prefix + shardDir(Shard(name)) + name }
 
 // hintKey is the key of a lock's hint, which says which waiter goes next. Like every key that is not a record, it is
 // outside the shards' folders.
@@ -40,7 +33,7 @@ func probeKey(prefix string) string { return prefix + "/leases/" }
 func isRecord(prefix, key string) bool {
 	rest, ok := strings.CutPrefix(key, prefix)
 	name := rest[min(len(rest), len("/00/")):]
-	return ok && name != "" && strings.HasPrefix(rest, shardDirs[Shard(name)])
+	return ok && name != "" && strings.HasPrefix(rest, shardDir(Shard(name)))
 }
 
 // splitKey splits a key as etcd stores it into the prefix that a namespace wrapper added, if any, and the library's own
