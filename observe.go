@@ -28,72 +28,58 @@ func (c *Client) Observe(ctx context.Context, name string) iter.Seq2[Grant, erro
 			yield(Grant{}, err)
 			return
 		}
-		o := observer{client: c, key: c.Key(name), changed: make(chan struct{}, 1), stop: func() {}}
-		defer func() { o.stop() }()
-		var shown Grant
-		var outage bool
-		for {
-			var read store.Read
-			err := c.call(ctx, "observe", name, func(ctx context.Context) (err error) {
-				read, err = o.next(ctx)
-				return err
-			})
-			switch now := grantOf(name, read.Found); {
-			case err == nil:
-				if (now != shown || outage) && !yield(now, nil) {
-					return
-				}
-				shown, outage = now, false
-			case !errors.Is(err, ErrUnavailable):
-				yield(Grant{}, err)
-				return
-			case ctx.Err() != nil: // Not an outage: the next c.call returns the context's error.
-			case !outage:
-				if outage = true; !yield(Grant{}, err) {
-					return
-				}
-			}
-		}
+		c.observe(ctx, name, yield)
 	}
 }
 
-// An observer reads the record again whenever the watch reports a change, so it need not store the watch's events.
-type observer struct {
-	client   *Client
-	key      string
-	changed  chan struct{}
-	stop     func()
-	readAt   time.Time
-	failed   bool
-	revision int64
-}
+// observe reads the record again whenever the watch reports a change, so it need not store the watch's events.
+func (c *Client) observe(ctx context.Context, name string, yield func(Grant, error) bool) {
+	key, changed, stop := c.Key(name), make(chan struct{}, 1), func() {}
+	defer func() { stop() }()
+	var latest store.Read
+	var shown Grant
+	var outage bool
+	for {
+		readAt := time.Now()
+		err := c.call(ctx, "observe", name, func(ctx context.Context) error {
+			reads, err := c.store.Read(ctx, key)
+			switch {
+			case err != nil:
+				return err
+			case reads[0].Revision < latest.Revision:
+				return store.Rewound("revision", reads[0].Revision, latest.Revision)
+			case latest.Revision == 0:
+				stop = c.watches.Follow(key, reads[0].Revision, func(bool) { task.Poke(changed) })
+			}
+			latest = reads[0]
+			return nil
+		})
+		switch now := grantOf(name, latest.Found); {
+		case err == nil:
+			if (now != shown || outage) && !yield(now, nil) {
+				return
+			}
+			shown, outage = now, false
+		case !errors.Is(err, ErrUnavailable):
+			yield(Grant{}, err)
+			return
+		case ctx.Err() != nil: // Not an outage: the next c.call returns the context's error.
+		case !outage:
+			if outage = true; !yield(Grant{}, err) {
+				return
+			}
+		}
 
-// next reads the record, once it may have changed.
-func (o *observer) next(ctx context.Context) (store.Read, error) {
-	if !o.readAt.IsZero() {
 		var retry <-chan time.Time
-		if o.failed {
+		if outage {
 			retry = time.After(task.Jitter(observeRetry))
 		}
 		select {
-		case <-o.changed:
+		case <-changed:
 		case <-retry:
 		case <-ctx.Done():
+		case <-c.life.Done():
 		}
-		task.Sleep(ctx, observePause-time.Since(o.readAt))
+		task.Sleep(ctx, observePause-time.Since(readAt))
 	}
-	o.readAt = time.Now()
-	reads, err := o.client.store.Read(ctx, o.key)
-	if o.failed = err != nil; o.failed {
-		return store.Read{}, err
-	}
-	read := reads[0]
-	if read.Revision < o.revision {
-		return store.Read{}, store.Rewound("revision", read.Revision, o.revision)
-	}
-	if o.revision == 0 {
-		o.stop = o.client.watches.Follow(o.key, read.Revision, func(bool) { task.Poke(o.changed) })
-	}
-	o.revision = read.Revision
-	return read, nil
 }
