@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"sync"
 	"time"
 
@@ -246,51 +244,47 @@ func (s *stream) follow(ctx context.Context, key string, f *feed) error {
 		}); err != nil {
 			return err
 		}
-		if resp.Created {
-			s.created(key, f, resp.Header.GetRevision())
-		}
-		if resp.IsProgressNotify() && key == h.cfg.Quiet {
-			h.mu.Lock()
-			h.heard = max(h.heard, resp.Header.GetRevision())
-			h.mu.Unlock()
-		}
-		for _, ev := range resp.Events {
-			h.mu.Lock()
-			f.passed = ev.Kv.ModRevision
-			due := h.pick(string(ev.Kv.Key), f.missed)
-			h.mu.Unlock()
-			notify(due, ev.Type == clientv3.EventTypeDelete)
-		}
+		s.receive(key, f, &resp)
 	}
 	return hedge.Permanent(errClosed)
+}
+
+// receive passes on one response of a feed.
+func (s *stream) receive(key string, f *feed, resp *clientv3.WatchResponse) {
+	h := s.hub
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if resp.Created {
+		f.created, f.passed = true, resp.Header.GetRevision()
+		if h.stream == s && s.feeds[h.cfg.Quiet] == nil { // Without a watch, the etcd client would close the stream.
+			s.openFeed(h.cfg.Quiet)
+			s.wg.Go(s.endWithConnection)
+		}
+		h.tell(key, false, f.missed)
+	}
+	if resp.IsProgressNotify() && key == h.cfg.Quiet {
+		h.heard = max(h.heard, resp.Header.GetRevision())
+	}
+	for _, ev := range resp.Events {
+		f.passed = ev.Kv.ModRevision
+		h.tell(string(ev.Kv.Key), ev.Type == clientv3.EventTypeDelete, f.missed)
+	}
 }
 
 // tellQueued tells the subscribers whose watches are still queued for creation to read for themselves. It runs only
 // after a feed has been created, so that it causes no reads while etcd is silent.
 func (s *stream) tellQueued(created *feed) {
 	h := s.hub
-	var due []*subscriber
 	h.mu.Lock()
+	defer h.mu.Unlock()
 	if wide := s.feeds[everything]; time.Since(s.gapAt) >= gapEvery && (wide == nil || !wide.created) {
 		for key, f := range s.feeds {
 			if !f.created && f != created && time.Since(f.openedAt) >= gapEvery {
-				due, s.gapAt = slices.AppendSeq(due, maps.Keys(h.subscribers[key])), time.Now()
+				s.gapAt = time.Now()
+				for sub := range h.subscribers[key] {
+					sub.notify(false)
+				}
 			}
 		}
 	}
-	h.mu.Unlock()
-	notify(due, false)
-}
-
-func (s *stream) created(key string, f *feed, revision int64) {
-	h := s.hub
-	h.mu.Lock()
-	f.created, f.passed = true, revision
-	if h.stream == s && s.feeds[h.cfg.Quiet] == nil { // Without a watch, the etcd client would close the stream.
-		s.openFeed(h.cfg.Quiet)
-		s.wg.Go(s.endWithConnection)
-	}
-	due := h.pick(key, f.missed)
-	h.mu.Unlock()
-	notify(due, false)
 }

@@ -14,6 +14,7 @@ package watch
 import (
 	"context"
 	"crypto/rand"
+	"math"
 	"sync"
 	"time"
 
@@ -73,9 +74,9 @@ func NewHub(cfg Config) *Hub {
 	return &Hub{cfg: cfg, name: rand.Text(), subscribers: map[string]map[*subscriber]struct{}{}}
 }
 
-// Subscribe calls notify, which must not block, when the key may have changed since a revision. notify may be called
-// before Subscribe returns, and once more after stop. It is not called while the watch is silent. Its argument is true
-// if etcd reported a delete, and false for a put or a gap.
+// Subscribe calls notify when the key may have changed since a revision. notify runs under the Hub's mutex, so it must
+// not block or use the Hub. It may be called before Subscribe returns, and is not called while the watch is silent. Its
+// argument is true if etcd reported a delete, and false for a put or a gap.
 func (h *Hub) Subscribe(key string, after int64, notify func(deleted bool)) (stop func()) {
 	return h.add(key, &subscriber{after: after, notify: notify})
 }
@@ -88,6 +89,7 @@ func (h *Hub) Follow(key string, after int64, notify func(deleted bool)) (stop f
 
 func (h *Hub) add(key string, sub *subscriber) (stop func()) {
 	h.mu.Lock()
+	defer h.mu.Unlock()
 	if sub.follows {
 		if h.followers++; !h.auditing && h.cfg.Life.Err() == nil {
 			h.auditing, h.heard = true, sub.after
@@ -106,7 +108,6 @@ func (h *Hub) add(key string, sub *subscriber) (stop func()) {
 		h.running = true
 		h.cfg.Tasks.Go(h.run)
 	}
-	h.mu.Unlock()
 	if missed {
 		sub.notify(false)
 	}
@@ -129,13 +130,6 @@ func (h *Hub) add(key string, sub *subscriber) (stop func()) {
 // audit runs while there are followers. Each round reads etcd's revision, and asks the stream how far it has got. If
 // the stream does not soon report that revision, the followers are told to read for themselves.
 func (h *Hub) audit(last int64) {
-	tell := func(wanted func(*subscriber) bool) {
-		h.mu.Lock()
-		due := h.pick(everything, func(sub *subscriber) bool { return sub.follows && wanted(sub) })
-		h.mu.Unlock()
-		notify(due, false)
-	}
-	all := func(*subscriber) bool { return true }
 	for pause, slow := auditEvery, false; task.Sleep(h.cfg.Life, task.Jitter(pause/2)); {
 		h.mu.Lock()
 		followers, s := h.followers, h.stream
@@ -150,12 +144,12 @@ func (h *Hub) audit(last int64) {
 		wasSlow, sent := slow, time.Now()
 		overdue := time.AfterFunc(auditEvery, func() {
 			if !wasSlow {
-				tell(all)
+				h.tellFollowers(math.MaxInt64)
 			}
 		})
 		revision, err := h.cfg.Revision(h.cfg.Life)
 		if slow = !overdue.Stop(); err != nil || revision < last {
-			tell(all)
+			h.tellFollowers(math.MaxInt64)
 		}
 		if err == nil {
 			last = revision
@@ -172,32 +166,28 @@ func (h *Hub) audit(last int64) {
 		h.heard = max(h.heard, last)
 		h.mu.Unlock()
 		if lagging {
-			tell(func(sub *subscriber) bool { return sub.after < last })
+			h.tellFollowers(last)
 		}
 	}
 }
 
-// pick returns the subscribers of a key, or of all keys, that are wanted. The caller holds h.mu.
-func (h *Hub) pick(key string, wanted func(*subscriber) bool) (due []*subscriber) {
-	add := func(subs map[*subscriber]struct{}) {
-		for sub := range subs {
-			if wanted(sub) {
-				due = append(due, sub)
-			}
-		}
-	}
-	add(h.subscribers[key])
+// tellFollowers tells the followers whose revision is below the given revision to read for themselves.
+func (h *Hub) tellFollowers(below int64) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.tell(everything, false, func(sub *subscriber) bool { return sub.follows && sub.after < below })
+}
+
+// tell notifies the subscribers of a key, or of all keys, that are wanted. The caller holds h.mu.
+func (h *Hub) tell(key string, deleted bool, wanted func(*subscriber) bool) {
 	if key == everything {
-		for _, subs := range h.subscribers {
-			add(subs)
+		for key := range h.subscribers {
+			h.tell(key, deleted, wanted)
 		}
 	}
-	return due
-}
-
-// notify's caller holds no mutex.
-func notify(due []*subscriber, deleted bool) {
-	for _, sub := range due {
-		sub.notify(deleted)
+	for sub := range h.subscribers[key] {
+		if wanted(sub) {
+			sub.notify(deleted)
+		}
 	}
 }
