@@ -187,19 +187,18 @@ func (h *head) watch(on bool) {
 	for _, stop := range h.unwatch {
 		stop()
 	}
-	if h.unwatch, h.wake = nil, nil; !on {
+	if h.unwatch = nil; !on {
 		return
 	}
-	wake, changed := make(chan struct{}, 1), map[int]bool{} // An earlier watch may yet call once more.
-	h.wake, h.changed = wake, changed
+	h.wake, h.changed = make(chan struct{}, 1), map[int]bool{}
 	for i, key := range h.req.records {
 		h.unwatch = append(h.unwatch, h.client.watches.Follow(key, h.req.revision, func(deleted bool) {
 			h.mu.Lock()
 			defer h.mu.Unlock()
-			if len(changed) == 0 { // One wake-up covers all changes until awaitChance takes them.
-				task.Poke(wake)
+			if len(h.changed) == 0 { // One wake-up covers all changes until awaitChance takes them.
+				task.Poke(h.wake)
 			}
-			changed[i] = deleted
+			h.changed[i] = deleted
 		}))
 	}
 }
