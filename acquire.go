@@ -244,7 +244,8 @@ func (c *Client) grant(ctx context.Context, req *acquireRequest, t target, began
 		out, err = c.read(ctx, t)
 	}
 
-	// 3. The token is the records' mod revision. Records that were found are this call's only if it has an unanswered attempt.
+	// 3. The token is the records' mod revision. Records that were found can be this call's only if one of its attempts went
+	// unanswered.
 	var token int64
 	var found []*mvccpb.KeyValue
 	if out.Wrote {
@@ -276,8 +277,8 @@ func (c *Client) grant(ctx context.Context, req *acquireRequest, t target, began
 		return l, nil
 	case token != 0 && req.anyOne && req.wait != nil: // If the DoAny went on at once, it could take a second name.
 		swept := l.reservation.Abandon(0)
-		task.Await(context.Background(), swept, clearWait)
-		task.Await(ctx, swept, hedge.Timeout)
+		task.Await(context.Background(), swept, clearWait) // as below, even if ctx has ended
+		task.Await(ctx, swept, hedge.Timeout)              // and longer, unless the caller leaves
 	case token != 0 || unknown || slices.ContainsFunc(found, l.reservation.Carries):
 		task.Await(context.Background(), l.reservation.Abandon(0), clearWait)
 	default:

@@ -158,8 +158,8 @@ func (l *Lock) moveToLapsingLease(ctx context.Context) (unknown bool, _ error) {
 	return unknown, err
 }
 
-// outlastMinHold keeps the records owned, on the Client's lease, until they have moved or the minimum hold has passed. err
-// is why they have not moved yet. The records of a lock that was lost stay where they are.
+// outlastMinHold keeps the records owned, on the Client's lease, until they have moved or the minimum hold has passed.
+// It is given the reason that they have not moved yet. The records of a lock that was lost stay where they are.
 func (l *Lock) outlastMinHold(err error) {
 	c := l.client
 	pauses := task.Backoff(c.store.Hedger.Delay, l.ttl)

@@ -25,7 +25,7 @@ const (
 type release struct {
 	running      chan struct{} // full while a Release or a Detach is running; guards the rest
 	attempted    bool
-	mayHaveMoved bool // a move's outcome is unknown, so the record may be on another lease, or have gone with that lease
+	mayHaveMoved bool // the record may have moved to another lease, or have gone with that lease
 	done         bool
 	result       error
 }

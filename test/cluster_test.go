@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -17,6 +18,7 @@ import (
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/etcdtest"
+	"github.com/etcdlock/etcdlock/internal/task"
 )
 
 func endpointsOf(links ...*etcdtest.Link) (endpoints []string) {
@@ -300,6 +302,18 @@ func TestSilentEndpointsCountAgainstAClusterUnlessItsIDIsSet(t *testing.T) {
 	newRig(t, etcdlock.Config{ClusterID: clusterID(t, shared)}).via(endpoints).lock("x")
 }
 
+func TestEndpointsThatAreRemovedDuringTheFirstCallCauseNoPanic(t *testing.T) {
+	t.Parallel()
+	var r *rig
+	r = newRig(t, etcdlock.Config{}).via(aliases(shared, shared), onReply(func(request, _ any) {
+		if _, ok := request.(*pb.MemberListRequest); ok {
+			r.etcd.SetEndpoints()
+		}
+	}))
+	_, err := r.TryAcquire(within(t, time.Second), "x")
+	isError(t, err, context.DeadlineExceeded, etcdlock.ErrUnavailable)
+}
+
 func TestVerifyFailsIfAnEndpointThatAnswersIsInAnotherCluster(t *testing.T) {
 	t.Parallel()
 	r, stray := newRig(t, etcdlock.Config{}), etcdtest.New(t)
@@ -315,7 +329,16 @@ func TestVerifyFailsIfAnEndpointThatAnswersIsInAnotherCluster(t *testing.T) {
 		isError(t, err, etcdlock.ErrWrongCluster)
 		mentions(t, err, endpoints[2])
 	}
-	isError(t, newRig(t, etcdlock.Config{ClusterID: clusterID(t, stray)}).Verify(t.Context()), etcdlock.ErrWrongCluster)
+	strayID := clusterID(t, stray)
+	slow := r.via(endpoints, onReply(func(_, reply any) { // A hedged attempt would make the lease in the other cluster too.
+		if _, ok := reply.(*pb.LeaseGrantResponse); ok && headerOf(reply).ClusterId == strayID {
+			task.Sleep(t.Context(), time.Second)
+		}
+	}))
+	for range endpoints {
+		isError(t, slow.Verify(t.Context()), etcdlock.ErrWrongCluster)
+	}
+	isError(t, newRig(t, etcdlock.Config{ClusterID: strayID}).Verify(t.Context()), etcdlock.ErrWrongCluster)
 
 	r.link.Cut()
 	isError(t, r.Verify(briefly()), context.DeadlineExceeded, etcdlock.ErrUnavailable)

@@ -181,13 +181,12 @@ func TestListPrefixReadsOnlyTheNamesThatBeginWithIt(t *testing.T) {
 	equal(t, "the other keys that were read", others.Load(), 0)
 }
 
-// The etcd client of an embedded server has no gRPC connection.
+// An embedded server's own etcd client has no gRPC connection, and nor has a mock.
 func TestClientWithNoConnectionReadsAndReleasesButTakesNoLock(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, etcdlock.Config{TTL: longTTL})
 	grant := r.lock("x").Grant()
-	inProcess := clientv3.NewCtxClient(t.Context())
-	inProcess.KV, inProcess.Lease, inProcess.Watcher = r.etcd.KV, r.etcd.Lease, r.etcd.Watcher
+	inProcess := &clientv3.Client{KV: r.etcd.KV, Lease: r.etcd.Lease, Watcher: r.etcd.Watcher}
 	c, err := etcdlock.New(inProcess, etcdlock.Config{Prefix: r.cfg.Prefix})
 	noError(t, err)
 	defer c.Close()

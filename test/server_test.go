@@ -14,6 +14,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/namespace"
 	"go.etcd.io/etcd/server/v3/embed"
+	"google.golang.org/grpc"
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/etcdtest"
@@ -81,6 +82,9 @@ func TestWorksAfterTheEtcdClientsOwnContextHasEnded(t *testing.T) {
 	r.link.Heal()
 	_, err := result()
 	noError(t, err)
+
+	dialling := r.via(aliases(shared, shared), func(c *clientv3.Config) { c.Context = ctx })
+	noError(t, dialling.Verify(t.Context()))
 }
 
 // withAuth starts a cluster whose user "app" may use only the keys that begin with prefix.
@@ -107,6 +111,33 @@ func TestWorksAsAUserLimitedToThePrefix(t *testing.T) {
 
 	_, err := newRigOn(t, cluster, etcdlock.Config{Prefix: "/other"}, login).Acquire(within(t, soon), "x")
 	isError(t, err, rpctypes.ErrPermissionDenied)
+}
+
+// A fixedToken is an auth token that the etcd client cannot replace.
+type fixedToken string
+
+func (f fixedToken) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	return map[string]string{rpctypes.TokenFieldNameGRPC: string(f)}, nil
+}
+
+func (fixedToken) RequireTransportSecurity() bool { return false }
+
+func TestRefusedTokenEndsAWaitUnlessThereIsAPasswordToLogInWith(t *testing.T) {
+	t.Parallel()
+	cluster, login := withAuth(t, "/app/")
+	fixed := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app"}, func(c *clientv3.Config) {
+		c.DialOptions = append(c.DialOptions, grpc.WithPerRPCCredentials(fixedToken("revoked.1")))
+	})
+	_, err := fixed.Acquire(within(t, soon), "x")
+	isError(t, err, rpctypes.ErrInvalidAuthToken)
+
+	r := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app"}, func(c *clientv3.Config) { login(c); c.MaxUnaryRetries = 1 })
+	mend := r.fail(reads(r.key("x")), rpctypes.ErrGRPCInvalidAuthToken)
+	result := r.acquireLater(within(t, soon), "x")
+	eventually(t, "five refusals", func() bool { return r.sent("Read") >= 5 })
+	mend()
+	_, err = result()
+	noError(t, err)
 }
 
 func TestEverythingGoesOnWhenTheAuthTokenExpires(t *testing.T) {

@@ -33,7 +33,7 @@ func Transient(err error) bool {
 		return false
 	}
 	// The variable for a learner's refusal has another name in each release of the client, so its text is compared.
-	if isAny(err, rpctypes.ErrTooManyRequests, rpctypes.ErrNotLeader) || staleAuth(err) ||
+	if isAny(err, rpctypes.ErrTooManyRequests, rpctypes.ErrNotLeader, rpctypes.ErrAuthOldRevision) ||
 		strings.HasSuffix(err.Error(), "rpc not supported for learner") {
 		return true
 	}
@@ -61,11 +61,6 @@ func Rejected(err error) bool {
 func TooLarge(err error) bool {
 	return isAny(err, rpctypes.ErrTooManyOps, rpctypes.ErrRequestTooLarge) ||
 		status.Code(err) == codes.ResourceExhausted && strings.Contains(err.Error(), "larger than max")
-}
-
-// staleAuth reports whether a member refused the auth token.
-func staleAuth(err error) bool {
-	return isAny(err, rpctypes.ErrAuthOldRevision, rpctypes.ErrInvalidAuthToken)
 }
 
 func isAny(err error, kinds ...error) bool {

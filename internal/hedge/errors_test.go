@@ -18,7 +18,7 @@ func TestEachErrorIsRetriedOnlyIfThatCanHelpAndRejectedOnlyIfNothingWasApplied(t
 		{transient: true}: {
 			context.Canceled, context.DeadlineExceeded, hedge.ErrNoAnswer,
 			rpctypes.ErrNoLeader, rpctypes.ErrNotLeader, rpctypes.ErrLeaderChanged, rpctypes.ErrStopped, rpctypes.ErrTimeout,
-			rpctypes.ErrTimeoutDueToLeaderFail, rpctypes.ErrTimeoutDueToConnectionLost, rpctypes.ErrInvalidAuthToken,
+			rpctypes.ErrTimeoutDueToLeaderFail, rpctypes.ErrTimeoutDueToConnectionLost,
 			status.Error(codes.Unknown, "not a primary lessor"),
 			status.Error(codes.FailedPrecondition, "etcdserver: rpc not supported for learner"),
 			status.Error(codes.Unavailable, "connection reset"), status.Error(codes.Internal, "RST_STREAM"),
@@ -32,7 +32,7 @@ func TestEachErrorIsRetriedOnlyIfThatCanHelpAndRejectedOnlyIfNothingWasApplied(t
 		},
 		{tooLarge: true}: {status.Error(codes.ResourceExhausted, "grpc: received message larger than max (9 vs. 8)")},
 		{}: {
-			nil, rpctypes.ErrNoSpace, rpctypes.ErrCorrupt, rpctypes.ErrAuthFailed,
+			nil, rpctypes.ErrNoSpace, rpctypes.ErrCorrupt, rpctypes.ErrAuthFailed, rpctypes.ErrInvalidAuthToken,
 			rpctypes.ErrUserEmpty, rpctypes.ErrLeaseExist, hedge.ErrInconclusive, hedge.Permanent(errors.New("marked")),
 		},
 	} {

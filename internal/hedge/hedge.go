@@ -22,8 +22,8 @@ import (
 // Timeout is how long a request may go unanswered before etcd counts as unavailable.
 const Timeout = 5 * time.Second
 
-// maxStaleAuth is how often a request's auth token may be refused. A good token is refused if roles change in mid-request,
-// or by a member that has yet to apply its login. A token that the etcd client cannot refresh is refused for ever.
+// maxStaleAuth is how often a request may meet an outdated auth revision. A change of roles in mid-request causes that
+// error once, but a token that the etcd client cannot refresh causes it for ever.
 const maxStaleAuth = 3
 
 // requireLeader makes a member that has no leader refuse at once. It replaces the caller's metadata, which is meant for
@@ -64,8 +64,7 @@ func do[T any](ctx context.Context, h *Hedger, began time.Time, attempt func(con
 		cancel()
 	}
 	slow := time.AfterFunc(min(task.Jitter(h.Delay), left), supervise)
-	value, err := attempt(ctx)
-	res := result[T]{value, err, answered(sent, err)}
+	res := r.try(ctx, sent)
 	switch {
 	case !slow.Stop():
 		r.report(ctx, res)
@@ -100,10 +99,17 @@ type request[T any] struct {
 func (r *request[T]) start(ctx context.Context) {
 	sent := time.Now()
 	r.running, r.lastSent = r.running+1, sent
-	r.h.Tasks.Go(func() {
-		value, err := r.attempt(ctx)
-		r.report(ctx, result[T]{value, err, r.answered(sent, err)})
-	})
+	r.h.Tasks.Go(func() { r.report(ctx, r.try(ctx, sent)) })
+}
+
+// try makes one attempt. A member that is behind the others can refuse a good auth token. With a password that is only an
+// outage, since the etcd client can log in again, and a wrong password has an error of its own.
+func (r *request[T]) try(ctx context.Context, sent time.Time) result[T] {
+	value, err := r.attempt(ctx)
+	if r.h.HasPassword && errors.Is(err, rpctypes.ErrInvalidAuthToken) {
+		err = Unavailable(err)
+	}
+	return result[T]{value, err, r.answered(sent, err)}
 }
 
 func (r *request[T]) report(ctx context.Context, res result[T]) {
@@ -123,16 +129,16 @@ func (r *request[T]) supervise(ctx context.Context, first, deadline time.Time) r
 		next.Stop()
 	}
 	var probed <-chan struct{}
-	var allowed, refusals int // attempts that may start without new evidence; refusals of the auth token so far
+	var allowed, staleAuth int // attempts that may start without new evidence; ErrAuthOldRevisions so far
 	for !h.closed() {
 		select {
 		case res := <-r.results:
 			if r.running--; res.answered {
 				return r.hearOut(ctx, res, time.Since(first))
 			}
-			if staleAuth(res.err) {
-				if refusals++; refusals == maxStaleAuth {
-					return result[T]{err: Permanent(fmt.Errorf("etcd refuses the auth token; log in again: %w", res.err))}
+			if errors.Is(res.err, rpctypes.ErrAuthOldRevision) {
+				if staleAuth++; staleAuth == maxStaleAuth {
+					return result[T]{err: Permanent(fmt.Errorf("the auth token is out of date; log in again: %w", res.err))}
 				}
 			}
 			if ctx.Err() == nil {

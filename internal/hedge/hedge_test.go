@@ -191,22 +191,41 @@ func TestRequestGivesUpAfterFiveSecondsOrOnAPermanentError(t *testing.T) {
 	}
 }
 
-func TestRefusedAuthTokenIsRetriedButSoonHasItsOwnError(t *testing.T) {
-	for _, refusal := range []error{rpctypes.ErrAuthOldRevision, rpctypes.ErrInvalidAuthToken} {
-		for failures, want := range map[int64]error{2: nil, 1000: refusal} {
-			onFakeTime(t, 0, func(t *testing.T, f *fixture) {
-				_, err := f.do(t.Context(), func(_ context.Context, n int64) error {
-					if n <= failures {
-						return refusal
-					}
-					return nil
-				})
-				if !errors.Is(err, want) || errors.Is(err, hedge.ErrUnavailable) || hedge.Transient(err) {
-					t.Fatalf("%d times %v gave %v", failures, refusal, err)
+func TestOutdatedAuthIsRetriedButSoonHasItsOwnError(t *testing.T) {
+	for _, failures := range []int64{2, 1000} {
+		onFakeTime(t, 0, func(t *testing.T, f *fixture) {
+			_, err := f.do(t.Context(), func(_ context.Context, n int64) error {
+				if n <= failures {
+					return rpctypes.ErrAuthOldRevision
 				}
-				f.took(0, 100*time.Millisecond)
+				return nil
 			})
-		}
+			if (err == nil) != (failures == 2) || errors.Is(err, hedge.ErrUnavailable) || hedge.Transient(err) {
+				t.Fatalf("%d failures gave %v", failures, err)
+			}
+			f.took(0, 100*time.Millisecond)
+		})
+	}
+}
+
+func TestRefusedAuthTokenIsAnOutageOnlyWithAPassword(t *testing.T) {
+	for _, c := range []struct {
+		password bool
+		refusals int64
+		want     error
+	}{{false, 1, rpctypes.ErrInvalidAuthToken}, {true, 5, nil}, {true, 1000, hedge.ErrUnavailable}} {
+		onFakeTime(t, 0, func(t *testing.T, f *fixture) {
+			f.HasPassword = c.password
+			_, err := f.do(t.Context(), func(_ context.Context, n int64) error {
+				if n <= c.refusals {
+					return rpctypes.ErrInvalidAuthToken
+				}
+				return nil
+			})
+			if !errors.Is(err, c.want) || err != nil && !strings.Contains(err.Error(), "invalid auth token") {
+				t.Fatalf("%+v gave %v", c, err)
+			}
+		})
 	}
 }
 

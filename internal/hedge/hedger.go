@@ -19,6 +19,8 @@ type Hedger struct {
 	Probe func(context.Context) error
 	// Closed, if set, reports whether the connection has been closed for good.
 	Closed func() bool
+	// HasPassword is true if the etcd client can replace an auth token that has been refused.
+	HasPassword bool
 
 	mu         sync.Mutex
 	newest     time.Time // when the newest attempt to be answered was sent

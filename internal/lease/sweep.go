@@ -23,7 +23,7 @@ import (
 	"github.com/etcdlock/etcdlock/internal/task"
 )
 
-// errUnsettled fails a sweep although etcd is answering, so the sweep is worth repeating even after Close.
+// errUnsettled is a sweep's failure while etcd is answering, so the sweep is worth repeating even after Close.
 var errUnsettled = errors.New("a key changed during the sweep, or a call that has reserved it has yet to adopt or delete it")
 
 // sweeper is the state of a lease's sweeps, of which one runs at a time.

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/etcdlock/etcdlock/internal/batch"
+	"github.com/etcdlock/etcdlock/internal/hedge"
 )
 
 // A conn is the borrowed connection or a dialled one.
@@ -22,13 +23,12 @@ type conn struct {
 	grpc *grpc.ClientConn
 	// The reads of renewals and sweeps are apart from the others, so that no crowd of waiters can delay them.
 	reads *batch.Batcher[string, Read]
-	users atomic.Int32
-	close func() // called when the last user lets go; the Store never lets go of the borrowed connection
+	users atomic.Int32 // the last to let go closes it; the Store never lets go of the borrowed connection
 }
 
 // newConn returns a connection that has one user.
-func (s *Store) newConn(cc *grpc.ClientConn, hangUp func()) *conn {
-	c := &conn{grpc: cc, close: hangUp}
+func (s *Store) newConn(cc *grpc.ClientConn) *conn {
+	c := &conn{grpc: cc}
 	c.reads = s.newReader(c, 4)
 	return c.use()
 }
@@ -41,16 +41,23 @@ func (c *conn) use() *conn {
 
 func (c *conn) letGo() {
 	if c.users.Add(-1) == 0 {
-		c.close()
+		_ = c.grpc.Close()
 	}
 }
 
+// endpoints returns none for an etcd client that has no connection, such as an embedded server's own client.
 func (s *Store) endpoints() []string {
+	if s.borrowed.grpc == nil {
+		return nil
+	}
 	return slices.Compact(slices.Sorted(slices.Values(s.etcd.Endpoints())))
 }
 
 // dial returns a connection with the etcd client's TLS, auth token and dial options. The caller must letGo of it.
 func (s *Store) dial(ctx context.Context, endpoint string) (*conn, error) {
+	if len(s.endpoints()) == 0 { // They have been removed meanwhile, and Dial would panic.
+		return nil, hedge.ErrNoAnswer
+	}
 	type result struct {
 		dialled *grpc.ClientConn
 		err     error
@@ -73,8 +80,7 @@ func (s *Store) dial(ctx context.Context, endpoint string) (*conn, error) {
 		if r.err != nil {
 			return nil, r.err
 		}
-		stop := context.AfterFunc(s.etcd.Ctx(), func() { _ = r.dialled.Close() }) // Close it with the etcd client.
-		return s.newConn(r.dialled, func() { stop(); _ = r.dialled.Close() }), nil
+		return s.newConn(r.dialled), nil
 	}
 }
 

@@ -93,7 +93,7 @@ func (s *Store) findCluster(ctx context.Context, need trust) error {
 			return err
 		}
 	}
-	views, err := askEach(ctx, s, endpoints, func(ctx context.Context, cc *grpc.ClientConn) (view, error) { return viewOf(ctx, cc) })
+	views, err := s.survey(ctx, endpoints)
 	candidate := s.Cluster.judge(views)
 	if s.Cluster.has(need) {
 		return nil
@@ -131,6 +131,10 @@ func viewOf(ctx context.Context, cc *grpc.ClientConn, opts ...grpc.CallOption) (
 	return view{id: resp.GetHeader().GetClusterId()}, rpctypes.Error(err)
 }
 
+func (s *Store) survey(ctx context.Context, endpoints []string) ([]view, error) {
+	return askEach(ctx, s, endpoints, func(ctx context.Context, cc *grpc.ClientConn) (view, error) { return viewOf(ctx, cc) })
+}
+
 // A ballot says whether an endpoint knows the lease of a vote. It is zero if the endpoint did not answer.
 type ballot struct {
 	cluster uint64
@@ -146,11 +150,6 @@ func (s *Store) vote(ctx context.Context, endpoints []string, at int) ([]ballot,
 	}); err != nil {
 		return nil, err
 	}
-	return s.poll(ctx, endpoints, id)
-}
-
-// poll asks every endpoint whether it knows a lease.
-func (s *Store) poll(ctx context.Context, endpoints []string, id int64) ([]ballot, error) {
 	return askEach(ctx, s, endpoints, func(ctx context.Context, cc *grpc.ClientConn) (ballot, error) {
 		resp, err := pb.NewLeaseClient(cc).LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: id})
 		return ballot{resp.GetHeader().GetClusterId(), resp.GetGrantedTTL() > 0}, err
@@ -169,20 +168,28 @@ func wins(candidate uint64, ballots []ballot, configured bool) bool {
 	return !slices.Contains(ballots, ballot{cluster: candidate}) && (configured || yes > len(ballots)/2)
 }
 
-// Verify makes a lease in the trusted cluster, and fails if an endpoint that answers does not know that lease.
+// Verify fails if an endpoint that answers does not know a lease that was made at another, or is in the wrong cluster.
+// It must not use GrantLease, whose hedged attempts could make the lease in both clusters.
 func (s *Store) Verify(ctx context.Context) error {
 	if err := s.Admit(ctx); err != nil {
 		return err
 	}
-	granted, err := s.GrantLease(ctx, ballotTTL)
-	if err != nil {
+	if err := s.checkRenewable(ctx); err != nil {
 		return err
 	}
 	endpoints := s.endpoints()
-	ballots, err := s.poll(ctx, endpoints, int64(granted.ID))
+	views, err := s.survey(ctx, endpoints)
+	if err != nil {
+		return err
+	}
+	at := slices.IndexFunc(views, func(v view) bool { return v.id != 0 })
+	if want := s.cfg.ClusterID; at < 0 || want != 0 && views[at].id != want {
+		return fmt.Errorf("%w: %s is not in cluster %x; check the endpoints", ErrWrongCluster, endpoints[max(at, 0)], want)
+	}
+	ballots, err := s.vote(ctx, endpoints, at)
 	if i := slices.IndexFunc(ballots, func(b ballot) bool { return b.cluster != 0 && !b.knows }); i >= 0 {
-		return fmt.Errorf("%w: %s does not know a lease that was just made at another of %s, so they are in different clusters; "+
-			"list only the members of one", ErrWrongCluster, endpoints[i], strings.Join(endpoints, ", "))
+		return fmt.Errorf("%w: %s does not know a lease that was just made at %s, so they are in different clusters; "+
+			"list only the members of one", ErrWrongCluster, endpoints[i], endpoints[at])
 	}
 	return err
 }

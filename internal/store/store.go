@@ -63,8 +63,8 @@ func New(cfg Config) *Store {
 	s := &Store{cfg: cfg, etcd: cfg.Etcd}
 	s.Cluster = NewCluster(cfg.ClusterID, func() int { return len(s.endpoints()) }, func() { s.inquire(looked) })
 	probe := func(ctx context.Context) error { _, err := s.reads.Send(ctx, []string{cfg.ProbeKey}); return err }
-	s.Hedger = &hedge.Hedger{Delay: cfg.HedgeDelay, Tasks: cfg.Tasks, Closed: s.Closed, Probe: probe}
-	s.borrowed = s.newConn(s.etcd.ActiveConnection(), nil)
+	s.Hedger = &hedge.Hedger{Delay: cfg.HedgeDelay, Tasks: cfg.Tasks, Closed: s.Closed, Probe: probe, HasPassword: s.etcd.Username != ""}
+	s.borrowed = s.newConn(s.etcd.ActiveConnection())
 	s.renewer.Store(s.borrowed.use())
 	s.puts, s.deletes = s.newWriter(s.borrowed.use), s.newWriter(s.clearing)
 	s.deletes.Missed = func(out Outcome) bool { return !out.Wrote }

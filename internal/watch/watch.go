@@ -171,11 +171,11 @@ func (h *Hub) audit(last int64) {
 	}
 }
 
-// tellFollowers tells the followers whose revision is below the given revision to read for themselves.
-func (h *Hub) tellFollowers(below int64) {
+// tellFollowers tells the followers that began to follow before a revision to read for themselves.
+func (h *Hub) tellFollowers(revision int64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.tell(everything, false, func(sub *subscriber) bool { return sub.follows && sub.after < below })
+	h.tell(everything, false, func(sub *subscriber) bool { return sub.follows && sub.after < revision })
 }
 
 // tell notifies the subscribers of a key, or of all keys, that are wanted. The caller holds h.mu.
