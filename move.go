@@ -129,7 +129,7 @@ func (l *Lock) endMove(to *lease.Detached, token int64, unknown bool, err error)
 	case errors.Is(ended, ErrClosed): // A Release may come much later, when the sweep has long since freed the name.
 		l.release.done, l.release.result = true, &endedError{names: l.names, cause: errMoveUnanswered}
 	case errors.Is(ended, ErrReleased): // A Release is waiting, and must not mistake the move for a loss.
-		l.release.mayHaveMoved = true
+		l.release.duringDetach = true
 	}
 	return l.reservation.Abandon(to.ID), context.Cause(l.ctx)
 }

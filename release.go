@@ -25,7 +25,7 @@ const (
 type release struct {
 	running      chan struct{} // full while a Release or a Detach is running; guards the rest
 	attempted    bool
-	mayHaveMoved bool // the record may have moved to another lease, or have gone with that lease
+	duringDetach bool // the lock was released during a Detach, so its record may be on either lease
 	done         bool
 	result       error
 }
@@ -99,15 +99,13 @@ func (r *release) takeTurn(ctx context.Context) bool {
 func (l *Lock) attemptRelease(ctx context.Context, endedByRelease bool) {
 	c, r := l.client, &l.release
 	var err error
-	holding := l.inMinHold()
+	holding, mayHaveMoved := l.inMinHold(), r.duringDetach
 	l.reservation.SetBusy(true)
 	if holding {
-		var unknown bool
-		unknown, err = l.moveToLapsingLease(ctx)
-		r.mayHaveMoved = r.mayHaveMoved || unknown
+		mayHaveMoved, err = l.moveToLapsingLease(ctx)
 	} else {
 		ours := l.stillOurs()
-		if r.mayHaveMoved { // A move changes the lease and the mod revision, but not the create revision.
+		if mayHaveMoved { // A move changes the lease and the mod revision, but not the create revision.
 			ours = []clientv3.Cmp{clientv3.Compare(clientv3.CreateRevision(l.records[0]), "=", l.token.Load())}
 		}
 		err = c.remove(ctx, l.Grant(), l.records, &store.Change{If: ours, Delete: l.keys})
@@ -127,7 +125,7 @@ func (l *Lock) attemptRelease(ctx context.Context, endedByRelease bool) {
 
 	// A missing record is no loss if an earlier call or attempt may have removed it, or if the lease may have run out since the
 	// hold ended.
-	if errors.Is(err, ErrLost) && (r.attempted || r.mayHaveMoved && !l.inMinHold() || endedByRelease && l.reservation.Over()) {
+	if errors.Is(err, ErrLost) && (r.attempted || mayHaveMoved && !l.inMinHold() || endedByRelease && l.reservation.Over()) {
 		err = nil
 	}
 	r.done, r.result = err == nil || errors.Is(err, ErrLost), c.explain(ctx, "release", label(l.names), err)

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -15,6 +16,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/peer"
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/etcdtest"
@@ -302,6 +305,38 @@ func TestSilentEndpointsCountAgainstAClusterUnlessItsIDIsSet(t *testing.T) {
 	newRig(t, etcdlock.Config{ClusterID: clusterID(t, shared)}).via(endpoints).lock("x")
 }
 
+// A member that is cut off from its peers lists the members from memory, but cannot make a lease.
+func TestVoteAndVerifyGetPastAMemberThatCannotMakeALease(t *testing.T) {
+	t.Parallel()
+	endpoints := slices.Sorted(slices.Values(aliases(shared, shared, shared)))
+	var borrowed atomic.Pointer[grpc.ClientConn]
+	cutOff := func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+		var to peer.Peer
+		err := invoke(ctx, method, req, reply, cc, append(opts, grpc.Peer(&to))...)
+		if err == nil && grantsALease(req) && cc != borrowed.Load() && strings.HasSuffix(endpoints[0], to.Addr.String()) {
+			return rpctypes.ErrGRPCTimeout
+		}
+		return err
+	}
+	r := newRig(t, etcdlock.Config{}).via(endpoints, func(c *clientv3.Config) {
+		c.DialOptions = append(c.DialOptions, grpc.WithChainUnaryInterceptor(cutOff))
+	})
+	borrowed.Store(r.etcd.ActiveConnection())
+	_, err := r.Acquire(within(t, soon), "x")
+	noError(t, err)
+	noError(t, r.Verify(t.Context()))
+}
+
+func TestVerifyFailsOnAClusterThatHasBeenWiped(t *testing.T) {
+	t.Parallel()
+	old := etcdtest.New(t)
+	r := newRigOn(t, old, etcdlock.Config{TTL: longTTL}, nil)
+	r.warm()
+	r.etcd.SetEndpoints(etcdtest.New(t).Endpoints()...)
+	old.StopMember(0)
+	isError(t, r.Verify(t.Context()), etcdlock.ErrRewound)
+}
+
 func TestEndpointsThatAreRemovedDuringTheFirstCallCauseNoPanic(t *testing.T) {
 	t.Parallel()
 	var r *rig
@@ -312,6 +347,7 @@ func TestEndpointsThatAreRemovedDuringTheFirstCallCauseNoPanic(t *testing.T) {
 	}))
 	_, err := r.TryAcquire(within(t, time.Second), "x")
 	isError(t, err, context.DeadlineExceeded, etcdlock.ErrUnavailable)
+	isError(t, r.Verify(within(t, time.Second)), context.DeadlineExceeded, etcdlock.ErrUnavailable)
 }
 
 func TestVerifyFailsIfAnEndpointThatAnswersIsInAnotherCluster(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -97,6 +98,19 @@ func TestEverythingWorksWithRepliesTwoSecondsLate(t *testing.T) {
 	noError(t, err)
 	outlive(t, lock)
 	noError(t, lock.Release(t.Context()))
+}
+
+// Each renewal reads its lease's records, and those reads must not queue behind one another.
+func TestThousandsOfLocksAreKeptWithRepliesTwoSecondsLate(t *testing.T) {
+	r := newRig(t, etcdlock.Config{OnEvent: func(etcdlock.Event) {}})
+	locks := r.lockMany(3000)
+	r.link.Delay(2 * time.Second)
+	defer r.link.Delay(0)
+	until := time.Now().Add(20 * time.Second) // Only a renewal sent after a TTL of delays reaches this far.
+	eventually(t, "every lock to be renewed or lost", func() bool {
+		return !slices.ContainsFunc(locks, func(l *etcdlock.Lock) bool { return l.Err() == nil && l.ValidUntil().Before(until) })
+	})
+	equal(t, "the locks lost", r.Stats().Lost, 0)
 }
 
 func TestLockIsKeptWhileEtcdIsAwayForFourSeconds(t *testing.T) {

@@ -29,13 +29,15 @@ type Batcher[Q, A any] struct {
 	Hedger *hedge.Hedger
 	// Send makes one attempt, and returns an answer for each request.
 	Send func(context.Context, []Q) ([]A, error)
-	// Slots is how many batches may be in flight at once. A slow batch keeps its slot until it is hedged, which happens only
-	// when etcd is answering other requests. So while etcd is slow for everyone, new requests stay in the queue, where they
-	// cost etcd nothing and are known not to have been applied.
+	// Slots is how many batches may be in flight at once.
 	Slots int
 	// Worth is how many requests must be queued to start a batch while another is in flight. Fewer requests wait for that
 	// batch to finish.
 	Worth int
+	// With HoldBack, a slow batch keeps its slot until it is hedged, which happens only when etcd is answering other
+	// requests. So while etcd is slow for everyone, new requests stay in the queue, where they cost etcd nothing and are
+	// known not to have been applied. Reads must not hold back: on a slow link, renewals would queue until their locks end.
+	HoldBack bool
 	// Size, if set, says how much of [MaxSize] a request takes. Otherwise each takes 1.
 	Size func(Q) int
 	// Missed, if set, reports that an attempt changed nothing, perhaps because another attempt had.
@@ -184,11 +186,19 @@ func (b *Batcher[Q, A]) launch() {
 func (b *Batcher[Q, A]) takeSlot() (free func()) {
 	slot := new(time.Now())
 	b.taken = append(b.taken, slot)
-	return func() {
+	remove := func() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		b.taken = slices.DeleteFunc(b.taken, func(other *time.Time) bool { return other == slot })
 		b.launch()
+	}
+	if b.HoldBack {
+		return remove
+	}
+	slow := time.AfterFunc(b.Hedger.Delay, remove)
+	return func() {
+		slow.Stop()
+		remove()
 	}
 }
 

@@ -336,24 +336,27 @@ func TestLowerLimitOnSizeIsLearntAndBelievedForAMinute(t *testing.T) {
 }
 
 func TestCallerDoesNotHangWithABatchOnAnUnresponsiveMember(t *testing.T) {
-	onFakeTime(t, func(t *testing.T, f *fixture) {
-		f.script = func(_ context.Context, _ int, queries []int) (time.Duration, error) {
-			if queries[0] == 0 {
-				return never, nil
+	for _, holdBack := range []bool{false, true} {
+		onFakeTime(t, func(t *testing.T, f *fixture) {
+			f.HoldBack = holdBack
+			f.script = func(_ context.Context, _ int, queries []int) (time.Duration, error) {
+				if queries[0] == 0 {
+					return never, nil
+				}
+				return 0, nil
 			}
-			return 0, nil
-		}
-		f.call(0, never)
-		behind := f.call(1, never)
-		if f.callers.Wait(); behind.err != nil || behind.unknown || behind.at > delay*3/2 {
-			t.Fatalf("got %+v", *behind)
-		}
-	})
+			f.call(0, never)
+			behind := f.call(1, never)
+			if f.callers.Wait(); behind.err != nil || behind.unknown || behind.at > delay*3/2 {
+				t.Fatalf("holding back is %v; got %+v", holdBack, *behind)
+			}
+		})
+	}
 }
 
 func TestWritesStayInTheQueueWhileEtcdIsSilentAndSoTheirOutcomeIsKnown(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
-		f.Slots, f.script, f.Hedger.Probe = 4, each(never), silent
+		f.HoldBack, f.Slots, f.script, f.Hedger.Probe = true, 4, each(never), silent
 		f.call(0, never)
 		time.Sleep(time.Second)
 		behind := f.call(1, 3*time.Second)
@@ -406,7 +409,7 @@ func TestCallersValuesGoOnlyWithARequestThatTravelsAlone(t *testing.T) {
 
 func TestRequestThatGaveUpInTheQueueIsNeverSent(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
-		f.script, f.Hedger.Probe = each(never), silent
+		f.HoldBack, f.script, f.Hedger.Probe = true, each(never), silent
 		time.Sleep(4 * time.Second)
 		f.call(0, never)
 		if _, unknown, err := f.Do(t.Context(), f.began, 1); unknown || err == nil || time.Since(f.began) != 5*time.Second {
@@ -453,7 +456,7 @@ func TestCallerWhoHasWaitedLongCutsNoOthersTimeShort(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
 		f.script, f.Hedger.Probe = each(2*time.Second), silent
 		time.Sleep(4 * time.Second)
-		f.call(0, delay) // It frees the slot by leaving, so etcd has still given no answer.
+		f.call(0, never)
 		fresh := f.call(1, never)
 		_, _, _ = f.Do(t.Context(), f.began, 2)
 		if f.wantSent("[[0] [1 2]]"); fresh.err != nil {
@@ -464,7 +467,7 @@ func TestCallerWhoHasWaitedLongCutsNoOthersTimeShort(t *testing.T) {
 
 func TestBurstOfWritesKeepsToItsSlotsWhileEtcdIsSlowForEveryone(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
-		f.Slots, f.Size = 4, func(int) int { return batch.MaxSize }
+		f.HoldBack, f.Slots, f.Size = true, 4, func(int) int { return batch.MaxSize }
 		f.script, f.Hedger.Probe = each(4*time.Second), silent
 		for query := range 20 {
 			f.call(query, never)

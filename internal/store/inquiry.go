@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"sync"
@@ -93,6 +94,8 @@ func (s *Store) findCluster(ctx context.Context, need trust) error {
 			return err
 		}
 	}
+	// A vote's lease is made at the first endpoint that fits, which must not always be a member that is cut off.
+	rand.Shuffle(len(endpoints), func(i, j int) { endpoints[i], endpoints[j] = endpoints[j], endpoints[i] })
 	views, err := s.survey(ctx, endpoints)
 	candidate := s.Cluster.judge(views)
 	if s.Cluster.has(need) {
@@ -177,21 +180,26 @@ func (s *Store) Verify(ctx context.Context) error {
 	if err := s.checkRenewable(ctx); err != nil {
 		return err
 	}
-	endpoints := s.endpoints()
-	views, err := s.survey(ctx, endpoints)
-	if err != nil {
+	if _, err := s.TimeLeft(ctx, newLeaseID()); err != nil { // Any request would show whether the right cluster answers.
 		return err
 	}
-	at := slices.IndexFunc(views, func(v view) bool { return v.id != 0 })
-	if want := s.cfg.ClusterID; at < 0 || want != 0 && views[at].id != want {
-		return fmt.Errorf("%w: %s is not in cluster %x; check the endpoints", ErrWrongCluster, endpoints[max(at, 0)], want)
+	endpoints := s.endpoints()
+	views, err := s.survey(ctx, endpoints)
+	for at, v := range views {
+		if v.id == 0 {
+			continue
+		}
+		var ballots []ballot
+		ballots, err = s.vote(ctx, endpoints, at)
+		if i := slices.IndexFunc(ballots, func(b ballot) bool { return b.cluster != 0 && !b.knows }); i >= 0 {
+			return fmt.Errorf("%w: %s does not know a lease that was just made at %s, so they are in different clusters; "+
+				"list only the members of one", ErrWrongCluster, endpoints[i], endpoints[at])
+		}
+		if !errors.Is(err, hedge.ErrUnavailable) { // A member that is cut off answers the survey, but cannot make a lease.
+			return err
+		}
 	}
-	ballots, err := s.vote(ctx, endpoints, at)
-	if i := slices.IndexFunc(ballots, func(b ballot) bool { return b.cluster != 0 && !b.knows }); i >= 0 {
-		return fmt.Errorf("%w: %s does not know a lease that was just made at %s, so they are in different clusters; "+
-			"list only the members of one", ErrWrongCluster, endpoints[i], endpoints[at])
-	}
-	return err
+	return cmp.Or(err, hedge.ErrNoAnswer)
 }
 
 // askEach dials each endpoint and asks it. An endpoint that fails has a zero answer, and askEach returns an error only

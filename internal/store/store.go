@@ -85,7 +85,7 @@ func (s *Store) newWriter(pick func() *conn) *batch.Batcher[*Change, Outcome] {
 		defer c.letGo()
 		return s.sendChanges(ctx, c, changes)
 	}
-	return &batch.Batcher[*Change, Outcome]{Hedger: s.Hedger, Send: send, Slots: 2, Worth: 16, Size: (*Change).size}
+	return &batch.Batcher[*Change, Outcome]{Hedger: s.Hedger, Send: send, Slots: 2, Worth: 16, HoldBack: true, Size: (*Change).size}
 }
 
 // Closed reports whether the etcd client has been closed. Only the connection's state shows that promptly and reliably.

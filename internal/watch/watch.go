@@ -171,7 +171,7 @@ func (h *Hub) audit(last int64) {
 	}
 }
 
-// tellFollowers tells the followers that began to follow before a revision to read for themselves.
+// tellFollowers tells the followers that began to follow before the given revision to read for themselves.
 func (h *Hub) tellFollowers(revision int64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
