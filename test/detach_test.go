@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -377,15 +378,37 @@ func TestLocksOfADeadProcessGoThoughOneOfThemIsRenewedElsewhere(t *testing.T) {
 	eventually(t, "the others to go", func() bool {
 		_, err := other.Renew(t.Context(), detached)
 		noError(t, err)
-		if _, err := other.Renew(t.Context(), locks[1].Grant()); err != nil && !errors.Is(err, etcdlock.ErrLost) {
+		_, err = other.Renew(t.Context(), locks[1].Grant())
+		if errors.Is(err, etcdlock.ErrLost) { // If the lease ended during this call, it may have been sent a keepalive in vain.
+			return true
+		}
+		equal(t, "the keepalives of the dead process's lease", other.keptAlive(lease), 0)
+		if err != nil {
 			isError(t, err, etcdlock.ErrUnavailable)
 			mentions(t, err, "carries other locks")
 		}
 		<-time.After(often) // The pace of the renewals.
-		return len(r.stored()) == 1
+		return false
 	})
-	equal(t, "the keepalives of the dead process's lease", other.keptAlive(lease), 0)
+	equal(t, "the records left", len(r.stored()), 1)
 	equal(t, "the detached grant's hold", r.holds(detached.Name, detached.Token), true)
+}
+
+func TestRenewIsALossIfTheSharedLeaseEndsAfterItsKeysWereListed(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, etcdlock.Config{TTL: longTTL})
+	grant, lease := r.lockMany(2)[0].Grant(), r.leaseOf("many/0")
+	revoke := sync.OnceFunc(func() {
+		_, err := shared.Client().Revoke(t.Context(), lease)
+		noError(t, err)
+	})
+	other := newRigOn(t, shared, r.cfg, onReply(func(request, _ any) {
+		if listsKeys(request) {
+			revoke()
+		}
+	}))
+	_, err := other.Renew(t.Context(), grant)
+	isError(t, err, etcdlock.ErrLost)
 }
 
 func TestRenewCountsOnlyRecordsThatAReadFindsOnTheLease(t *testing.T) {
