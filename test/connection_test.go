@@ -206,12 +206,13 @@ func TestClosingTheEtcdClientStopsRenewalOnEveryConnection(t *testing.T) {
 		t.Run(fmt.Sprint("dialled ", dialled), func(t *testing.T) {
 			t.Parallel()
 			r, d := newDialingRig(t, etcdlock.Config{TTL: 5 * time.Second, RenewEvery: often})
-			lock := r.lock("x")
+			lock, other := r.lock("x"), r.lock("y")
 			if dialled {
 				d.silence()
-				r.awaitRenewals(3)
+				r.awaitRenewals(6)
 			}
 			noError(t, r.etcd.Close())
+			isError(t, other.Release(t.Context()), etcdlock.ErrClosed)
 			awaitEnd(t, lock, etcdlock.ErrLost)
 			mentions(t, lock.Err(), "client is closed")
 			r.awaitFree("x")

@@ -64,7 +64,7 @@ func (l *lease) run() {
 	term.From, term.TTL = granted.Sent, granted.TTL
 	m.mu.Lock()
 	if l.term.Store(&term); err == nil && l.ctx.Err() == nil {
-		l.id, l.extendedAt, l.sweptAt = granted.ID, time.Now(), term.From
+		l.id, l.extendedAt = granted.ID, time.Now()
 		l.ticker = time.AfterFunc(untilTick(&term), l.tick)
 	} else {
 		l.stop(cmp.Or(err, ErrAgain))
@@ -88,6 +88,7 @@ func (l *lease) renew() {
 	if l.check() != nil || l.ctx.Err() != nil {
 		return
 	}
+	l.dueSince = cmp.Or(l.dueSince, time.Now()) // A sweep is due from now, although it starts only after this renewal.
 	for key, r := range l.keys {
 		if r.token != 0 && slices.Contains(r.records, key) {
 			renewal.Records, renewal.Newest = append(renewal.Records, key), max(renewal.Newest, r.token)
@@ -139,7 +140,7 @@ func (l *lease) tick() {
 		l.cancel()
 	}
 	// If sweeps keep failing, only the lease's end can remove the keys that they should have deleted.
-	l.retired = l.retired || time.Since(l.sweptAt) > l.renewEvery()+l.ttl
+	l.retired = l.retired || !l.dueSince.IsZero() && time.Since(l.dueSince) > l.ttl
 	idle := time.Since(l.idleSince)
 	if l.retired && len(l.keys) == 0 || l.size() == 0 && (idle >= mainIdle || idle >= otherIdle && !l.isMain()) {
 		l.stop(ErrAgain)

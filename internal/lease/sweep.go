@@ -9,6 +9,7 @@ package lease
 // had read it before then, so it cannot be about to delete the adopted record.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -35,7 +36,7 @@ type sweeper struct {
 	suspects map[string]clientv3.LeaseID
 	inFlight bool // a put that its caller gave up on may still be on its way through raft
 	swept    signal
-	sweptAt  time.Time // the start of the latest term that has had a full sweep
+	dueSince time.Time // since when a sweep has been due without a full sweep succeeding; zero if none is due
 }
 
 // suspect asks for a sweep of some keys, and returns a channel that is closed once the sweep has been tried. The caller
@@ -53,6 +54,7 @@ func (l *lease) suspect(keys []string, movedTo clientv3.LeaseID) <-chan struct{}
 
 // startSweep's caller holds the Manager's mutex.
 func (l *lease) startSweep() {
+	l.dueSince = cmp.Or(l.dueSince, time.Now())
 	if !l.sweeping {
 		l.sweeping = true
 		l.manager.cfg.Tasks.Go(l.keepSweeping)
@@ -70,7 +72,6 @@ func (l *lease) keepSweeping() {
 		list, suspects, swept, inFlight := l.list, l.suspects, l.swept, l.inFlight && len(l.suspects) > 0
 		l.inFlight = l.inFlight && !inFlight
 		l.list, l.suspects, l.swept = false, nil, signal{}
-		term := l.term.Load()
 		m.mu.Unlock()
 		if inFlight {
 			l.queueBehindWrites(slices.Collect(maps.Keys(suspects))[0])
@@ -80,8 +81,10 @@ func (l *lease) keepSweeping() {
 		whole := list && err == nil && l.sweepListed() == nil
 		m.mu.Lock()
 
-		if whole {
-			l.sweptAt = term.From
+		if whole && len(l.suspects) > 0 { // New suspects came during this sweep.
+			l.dueSince = time.Now()
+		} else if whole {
+			l.dueSince = time.Time{}
 		}
 		if err == nil {
 			continue

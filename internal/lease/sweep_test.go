@@ -164,6 +164,16 @@ func TestAbandonedRecordIsStillDeletedIfTheClientClosesWhileAnotherCallHasItsKey
 	})
 }
 
+func TestSweepIsOverdueATTLAfterAKeyWasAbandoned(t *testing.T) {
+	onFakeTime(t, func(t *testing.T, f *fixture) {
+		f.script.writeErr = hedge.ErrNoAnswer
+		f.hold(ttl, "a").Abandon(0)
+		if time.Sleep(ttl + tickEvery + time.Millisecond); f.Has(ttl) {
+			t.Error("the lease still takes new locks")
+		}
+	})
+}
+
 func TestSweepIsOverdueFromWhenItsRenewalWasDue(t *testing.T) {
 	onFakeTime(t, func(t *testing.T, f *fixture) {
 		f.script.listErr, f.script.renewAfter = rpctypes.ErrPermissionDenied, 2*time.Second

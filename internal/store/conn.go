@@ -84,9 +84,10 @@ func (s *Store) dial(ctx context.Context, endpoint string) (*conn, error) {
 	}
 }
 
-// renewing returns the connection that renewed last. The caller must letGo of it.
+// renewing returns the connection that renewed last. Once the etcd client has been closed, that is the borrowed connection,
+// so that nothing more is sent. The caller must letGo of the result.
 func (s *Store) renewing() *conn {
-	if s.renewer.Load() == s.borrowed { // It is never closed, so no mutex need keep it open.
+	if s.renewer.Load() == s.borrowed || s.Closed() { // The Store never closes it, so no mutex need keep it open.
 		return s.borrowed.use()
 	}
 	s.mu.Lock()

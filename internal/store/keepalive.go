@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"sync/atomic"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -92,13 +93,14 @@ func streamKeepAlive(ctx context.Context, cc *grpc.ClientConn, req *pb.LeaseKeep
 // and a raft entry, but not for a unary call.
 //
 // grpc-proxy cancels such a call unanswered, and the etcd client would repeat it a hundred times. So OnFinish checks
-// each try, and ends the call at the first such cancellation.
+// each try, and ends the call at the third such cancellation. One alone proves nothing, since a member can cancel a try too.
 func unaryKeepAlive(ctx context.Context, cc *grpc.ClientConn, req *pb.LeaseKeepAliveRequest) (*pb.LeaseKeepAliveResponse, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	resp := new(pb.LeaseKeepAliveResponse)
+	var cancelled atomic.Int32
 	err := cc.Invoke(ctx, "/etcdserverpb.Lease/LeaseKeepAlive", req, resp, grpc.OnFinish(func(err error) {
-		if status.Convert(err).Message() == context.Canceled.Error() {
+		if status.Convert(err).Message() == context.Canceled.Error() && cancelled.Add(1) == 3 {
 			cancel(errProxy) // If the caller had cancelled the call, its cause stays.
 		}
 	}))
