@@ -16,6 +16,7 @@ import (
 	"go.uber.org/goleak"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/connectivity"
 
 	"github.com/etcdlock/etcdlock"
 	"github.com/etcdlock/etcdlock/etcdtest"
@@ -211,8 +212,10 @@ func TestClosingTheEtcdClientStopsRenewalOnEveryConnection(t *testing.T) {
 				d.silence()
 				r.awaitRenewals(6)
 			}
-			noError(t, r.etcd.Close())
+			closing := later(r.etcd.Close) // It takes seconds on a silent connection.
+			eventually(t, "the etcd client to close", func() bool { return r.etcd.ActiveConnection().GetState() == connectivity.Shutdown })
 			isError(t, other.Release(t.Context()), etcdlock.ErrClosed)
+			noError(t, closing())
 			awaitEnd(t, lock, etcdlock.ErrLost)
 			mentions(t, lock.Err(), "client is closed")
 			r.awaitFree("x")
