@@ -96,7 +96,8 @@ func TestStandbyCostsAQuietEtcdNoRaftEntryAfterALostQuorum(t *testing.T) {
 	eventually(t, "a read, which follows the answer about the hint", func() bool { return r.keysRead() > read })
 	streams := r.sent("Watch")
 	cluster.StopMember(1)
-	eventually(t, "the watch to fail", func() bool { return r.sent("Watch") > streams })
+	// One new stream is not enough: the watch may just have moved to the other member, which has yet to miss the quorum.
+	eventually(t, "the watch to be refused again and again", func() bool { return r.sent("Watch") > streams+3 })
 	watches := r.sent("watching")
 	cluster.RestartMember(1)
 	eventually(t, "the watch to be back", func() bool { return r.sent("watching") > watches })
