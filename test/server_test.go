@@ -127,6 +127,7 @@ func TestRefusedTokenEndsAWaitUnlessThereIsAPasswordToLogInWith(t *testing.T) {
 	cluster, login := withAuth(t, "/app/")
 	fixed := newRigOn(t, cluster, etcdlock.Config{Prefix: "/app"}, func(c *clientv3.Config) {
 		c.DialOptions = append(c.DialOptions, grpc.WithPerRPCCredentials(fixedToken("revoked.1")))
+		c.MaxUnaryRetries = 1 // On a busy machine, the etcd client's hundred tries would outlast the request's time.
 	})
 	_, err := fixed.Acquire(within(t, soon), "x")
 	isError(t, err, rpctypes.ErrInvalidAuthToken)
