@@ -6,10 +6,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/server/v3/embed"
 
 	"github.com/etcdlock/etcdlock"
@@ -167,7 +170,11 @@ func TestDoAnyReadsNoMoreWhenEtcdIsSlow(t *testing.T) {
 	names := numbered("", 200)
 	r.fill(names)
 	later(func() error { return r.DoAny(t.Context(), names, noWork) })
-	eventually(t, "its watch, and the one that keeps the stream", func() bool { return r.sent("watching") >= 2 })
+	eventually(t, "the watch that reports progress, which may be queued behind 128 others", func() bool {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		return slices.ContainsFunc(r.watches, func(w *pb.WatchCreateRequest) bool { return path.Base(string(w.Key)) == "leases" })
+	})
 	r.writeBeside()
 	r.link.Delay(400 * time.Millisecond)
 	mostly(t, func() error { return limited(t, "the keys read a second", perSecond(r.keysRead), 20) })
